@@ -1,0 +1,50 @@
+# `make run` starts the server; `make test` runs the tests. Both install into .venv first.
+# Pass flags with ARGS, as in: make run ARGS="--port 9000"
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml $(shell find backends/cpu/kernels -type f)
+
+.PHONY: run install test test-full lint bench
+
+run: install
+	$(BIN)/mlxcel serve $(ARGS)
+
+install: $(VENV)/.installed
+
+test: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+test-full: $(VENV)/.peers
+	$(BIN)/pytest -m "" $(ARGS)
+
+bench: $(VENV)/.peers
+	$(BIN)/python -m benchmarks.chat $(ARGS)
+
+# The checkers look for folders named like the packages, so build/types/mlxcel links to the root.
+lint: $(VENV)/.dev
+	@mkdir -p build/types && ln -sfn ../.. build/types/mlxcel
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=build/types $(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"mlxcel needs Python 3.11 or later: make PYTHON=python3.11 ...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
+	@echo "Installing mlxcel and compiling its kernels. This takes a minute or two."
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ $(VENV)/.installed
+
+$(VENV)/.peers: $(BUILD_INPUTS) | $(BIN)/pip
+	@echo "Compiling llama.cpp for this processor. This can take ten minutes."
+	$(BIN)/pip install --quiet --editable '.[dev,peers]'
+	@touch $@ $(VENV)/.dev $(VENV)/.installed

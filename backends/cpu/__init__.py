@@ -1,0 +1,1 @@
+"""`Ops` on our own C++ kernels. Their source is in kernels/."""

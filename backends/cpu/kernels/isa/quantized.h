@@ -1,0 +1,174 @@
+// Products of quantized panels and int8 activations. layout.h describes the bytes.
+#pragma once
+
+#include "../kernels.h"
+#include "vec.h"
+
+namespace mlxcel::MLXCEL_ISA {
+
+constexpr int kPrefetchBytes = 1024;
+
+INLINE void quantize_chunk(const float* x, InputChunk& out) {
+  F32 values[4];
+  UNROLL for (int i = 0; i < 4; ++i) values[i] = load<F32>(x + i * kLanes);
+  const float peak = lane_max(max(max(magnitude(values[0]), magnitude(values[1])),
+                                  max(magnitude(values[2]), magnitude(values[3]))));
+  const float inverse = peak > 1e-30f ? 127 / peak : 0;
+  I32 rounded[4];
+  UNROLL for (int i = 0; i < 4; ++i) rounded[i] = nearest(values[i] * inverse);
+  const U32 codes = narrow_to_bytes(rounded);
+  std::memcpy(out.codes, &codes, sizeof codes);
+
+  // Quads 0-3 summed into lane 0 and quads 4-7 into lane 4, each as two int16 halves.
+  U32 sums = U32(multiply_bytes(U32{} + 0x01010101, codes));
+  const auto add = [](U32 a, U32 b) { return U32(U16(a) + U16(b)); };
+  sums = add(sums, U32{sums[2], sums[3], sums[0], sums[1], sums[6], sums[7], sums[4], sums[5]});
+  sums = add(sums, U32{sums[1], sums[0], sums[3], sums[2], sums[5], sums[4], sums[7], sums[6]});
+  int total = 0;
+  UNROLL for (int side = 0; side < 2; ++side) {
+    const int left = I16(sums)[side], right = I16(sums)[8 + side];
+    out.start5[side] = int16_t(-16 * (left + right));
+    out.start6[0][side] = int16_t(-32 * left);
+    out.start6[1][side] = int16_t(-32 * right);
+    total += left + right;
+  }
+  // Rounding would turn a NaN or an infinity into an ordinary code. The scale passes it on.
+  out.scale = peak / 127 + 0 * lane_sum(values[0] + values[1] + values[2] + values[3]);
+  out.sum = out.scale * float(total);
+}
+
+static void quantize(const float* x, int columns, InputChunk* out, size_t out_stride) {
+  for (int c = 0; c < columns; c += kChunk, out += out_stride) quantize_chunk(x + c, *out);
+}
+
+// 8 rows by 32 columns, unpacked into registers:
+// weight = scale * sub * (code - kZero) + offset, where `sub` is 1 unless the format has 6 bits.
+template <Format F>
+struct Block {
+  static constexpr Layout kLayout = layout_of(F);
+  static constexpr int kBits = kLayout.bits;
+  // 4-bit sums fit in an int16 uncentered, so a 4-bit zero point goes into the offset.
+  static constexpr int kZero = kBits == 5 ? 16 : kBits == 6 ? 32 : 0;
+  static constexpr bool kOffset = kLayout.has_offset() || kBits == 4;
+
+  U32 quads[8];
+  U16 sub[2];
+  F32 scale, offset;
+
+  // `half` picks rows 0-7 or rows 8-15 of the panel.
+  __attribute__((always_inline)) Block(const uint8_t* header, const uint8_t* chunk, int half) {
+    const uint8_t* codes = chunk + kLayout.sub_scale_bytes() + half * kBits * kVectorBytes;
+    const auto vector = [codes](int i) { return load<U32>(codes + i * kVectorBytes); };
+    UNROLL for (int j = 0; j < 8; ++j) {
+      if constexpr (kBits == 8) {
+        quads[j] = vector(j);
+      } else {
+        quads[j] = vector(j % 4) >> (j / 4 * 4) & 0x0f0f0f0f;
+        if constexpr (kBits == 5) quads[j] |= to_bit_4(vector(4), j) & 0x10101010;
+        if constexpr (kBits == 6) quads[j] |= to_bit_4(vector(4 + j / 4), j % 4 * 2) & 0x30303030;
+      }
+    }
+
+    const int row = half * kLanes;
+    scale = load_halves(header + 2 * row);
+    if constexpr (kLayout.has_offset()) offset = load_halves(header + 2 * (kPanelRows + row));
+    if constexpr (kLayout.scaling == Scaling::SubAffine) {
+      scale *= to_float(load_u8(chunk + row));
+      offset *= -to_float(load_u8(chunk + kPanelRows + row));
+    }
+    if constexpr (kLayout.scaling == Scaling::SubCentered) {
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const U32 wide = U32(load_i8(chunk + i * kPanelRows + row));
+        sub[i] = U16((wide & 0xffff) | wide << 16);
+      }
+    }
+    if constexpr (kBits == 4 && !kLayout.has_offset()) offset = scale * -8.0f;
+    if constexpr (kBits == 5 && kLayout.has_offset()) offset = fma(scale, splat(kZero), offset);
+  }
+
+  INLINE U32 to_bit_4(U32 x, int bit) { return bit < 4 ? x << (4 - bit) : x >> (bit - 4); }
+
+  // The int16 sums may wrap on the way. They end in range: 16 products of at most 16 * 127, or
+  // 8 of at most 32 * 127.
+  __attribute__((always_inline)) U16 sum_quads(U16 sum, const InputChunk& x, int from,
+                                               int to) const {
+    UNROLL for (int j = from; j < to; ++j) sum += multiply_bytes(quads[j], repeat(x.codes + 4 * j));
+    return sum;
+  }
+
+  // For each row, the sum over columns of sub * (code - kZero) * the input's code.
+  __attribute__((always_inline)) I32 dot(const InputChunk& x) const {
+    if constexpr (kBits == 8) {
+      I32 sum{};
+      UNROLL for (int j = 0; j < 8; ++j) sum += dot_bytes(quads[j], repeat(x.codes + 4 * j));
+      return sum;
+    } else if constexpr (kBits == 6) {
+      return multiply_shorts(sum_quads(U16(repeat(x.start6[0])), x, 0, 4), sub[0]) +
+             multiply_shorts(sum_quads(U16(repeat(x.start6[1])), x, 4, 8), sub[1]);
+    } else {
+      const U16 start = kBits == 5 ? U16(repeat(x.start5)) : U16{};
+      return multiply_shorts(sum_quads(start, x, 0, 8), U16{} + 1);
+    }
+  }
+};
+
+// Calls visit(block, half, chunk index) in memory order, fetching ahead.
+template <Format F, class Visit>
+INLINE void for_each_block(const uint8_t* at, int columns, int group, Visit visit) {
+  constexpr Layout layout = layout_of(F);
+  constexpr int kBytes = layout.header_bytes() + layout.chunk_bytes();
+  const int chunks = columns / kChunk, per_group = group / kChunk;
+  for (int index = 0; index < chunks;) {
+    const uint8_t* header = at;
+    at += layout.header_bytes();
+    for (const int end = index + per_group; index < end; ++index, at += layout.chunk_bytes()) {
+      UNROLL for (int i = 0; i < kBytes; i += 64) __builtin_prefetch(at + kPrefetchBytes + i);
+      UNROLL for (int half = 0; half < 2; ++half) visit(Block<F>(header, at, half), half, index);
+    }
+  }
+}
+
+// Each block is unpacked once and stays in registers while all the tokens pass.
+template <Format F>
+INLINE void multiply_tokens(const PanelProduct& job, int tokens, float* __restrict out) {
+  const InputChunk* const inputs = job.chunks;
+  std::memset(out, 0, tokens * kPanelRows * sizeof(float));
+  for_each_block<F>(
+      job.panel, job.columns, job.group,
+      [=](const Block<F>& block, int half, int index) __attribute__((always_inline)) {
+        const InputChunk* x = inputs + size_t(index) * tokens;
+        float* sums = out + half * kLanes;
+        for (const InputChunk* end = x + tokens; x < end; ++x, sums += kPanelRows) {
+          F32 sum = fma(to_float(block.dot(*x)), block.scale * x->scale, load<F32>(sums));
+          if constexpr (Block<F>::kOffset) sum = fma(block.offset, splat(x->sum), sum);
+          store(sums, sum);
+        }
+      });
+}
+
+template <Format F>
+static void multiply_quantized(const PanelProduct& job) {
+  if (job.tokens > 1) return multiply_tokens<F>(job, job.tokens, job.out);
+  // With the count known to be 1, the inner loop vanishes and the sums stay in registers.
+  float sums[kPanelRows];
+  multiply_tokens<F>(job, 1, sums);
+  std::memcpy(job.out, sums, sizeof sums);
+}
+
+template <Format F>
+static void read_quantized_row(const uint8_t* panel, int columns, int group, int row, float* out) {
+  using B = Block<F>;
+  const int lane = row % kLanes;
+  for_each_block<F>(panel, columns, group, [=](const B& block, int half, int index) {
+    if (half != row / kLanes) return;
+    for (int c = 0; c < kChunk; ++c) {
+      int code = int8_t(block.quads[c / 4][lane] >> (c % 4 * 8)) - B::kZero;
+      if constexpr (B::kBits == 6) code *= int16_t(block.sub[c / 16][2 * lane]);
+      float value = block.scale[lane] * float(code);
+      if constexpr (B::kOffset) value += block.offset[lane];
+      out[index * kChunk + c] = value;
+    }
+  });
+}
+
+}  // namespace mlxcel::MLXCEL_ISA

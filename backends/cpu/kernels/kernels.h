@@ -1,0 +1,81 @@
+// The arithmetic, as a table of single-threaded functions. Each instruction set fills one table
+// from the same source (isa/). Threads and memory are the callers' business.
+//
+// Invariant: what a kernel computes for a token never depends on which tokens come with it. Each
+// output is summed in column order, by the same instructions, in every tile shape.
+#pragma once
+
+#include "layout.h"
+
+namespace mlxcel {
+
+enum class Activation { None, Silu, GeluTanh };
+
+// One panel times `tokens` inputs.
+struct PanelProduct {
+  const uint8_t* panel;
+  int columns;
+  int group;
+  int tokens;
+  const float* floats;  // float formats: [tokens][stride]
+  size_t stride;
+  const InputChunk* chunks;  // quantized formats: [columns / 32][tokens]
+  float* out;                // [tokens][16]
+};
+
+// What follows a product: out = activation(product + bias) * (up + up_bias) + add.
+// Every operand but `product` may be null.
+struct Epilogue {
+  int tokens;
+  int rows;  // 16, or fewer in a matrix's last panel
+  Activation activation;
+  const float* product;  // [tokens][16]
+  const float* bias;     // [16]
+  const float* up;
+  const float* up_bias;
+  const float* add;
+  size_t add_stride;
+  float* out;
+  size_t out_stride;
+};
+
+constexpr int kSegmentTokens = 128;  // keys are attended in runs of this many, from position 0
+constexpr int kMaxQueries = 24;
+
+// Queries that share one KV head, against one segment of its cache.
+struct Segment {
+  const float* queries;  // [count][head_dim], already scaled
+  int count;
+  int head_dim;
+  const int* visible;  // [count], rising: how many of the segment's keys each query sees, maybe 0
+  const uint16_t* const* keys;  // one pointer per page
+  const uint16_t* const* values;
+  float* out;   // [count][head_dim rounded up to 16]: sum of exp(score - peak) * value
+  float* peak;  // [count]: the highest score
+  float* mass;  // [count]: sum of exp(score - peak)
+};
+
+struct FormatKernels {
+  void (*multiply)(const PanelProduct&);
+  void (*read_row)(const uint8_t* panel, int columns, int group, int row, float* out);
+};
+
+struct Kernels {
+  const char* name;
+  FormatKernels formats[int(Format::Count)];
+  void (*quantize)(const float* x, int columns, InputChunk* out, size_t out_stride);
+  void (*finish)(const Epilogue&);
+  void (*rms_norm)(const float* x, const float* weight, int width, float eps, float* out);
+  void (*rotate)(const float* x, const float* cos, const float* sin, int half, float* out);
+  void (*to_halves)(const float* x, int count, uint16_t* out);  // writes a multiple of 8
+  void (*attend)(const Segment&);
+};
+
+namespace portable {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+
+}  // namespace mlxcel

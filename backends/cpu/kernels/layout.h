@@ -1,0 +1,93 @@
+// How weights and activations lie in memory. The packer writes these layouts; the kernels read them.
+//
+// A matrix is cut into panels of 16 rows, each one contiguous run of bytes that a kernel reads
+// from front to back. Rows are interleaved so that each 32-bit vector lane belongs to one output:
+// a product never sums across lanes.
+//
+// Float panel:      for each column, the 16 rows' values.
+// Quantized panel:  for each group of columns that shares a scale,
+//                     scale[16] (half), then offset[16] (half) if the scaling has one
+//                     for each chunk of 32 columns in the group,
+//                       first[16], second[16] (bytes) if the scaling has sub-scales
+//                       `bits` vectors of codes for rows 0-7, then `bits` vectors for rows 8-15
+//
+// A lane of a code vector holds four consecutive columns of its row, a "quad". A chunk has eight.
+//   8 bits:     vector j is quad j, signed.
+//   4-6 bits:   vector j < 4 has the low nibbles of quad j and, above them, of quad j + 4.
+//   5 bits:     bit j of vector 4 is the top bit of quad j.
+//   6 bits:     vectors 4 and 5 have the top two bits of quads 0-3 and 4-7.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace mlxcel {
+
+constexpr int kPanelRows = 16;
+constexpr int kChunk = 32;      // columns
+constexpr int kMaxGroup = 256;  // columns
+constexpr int kVectorBytes = 32;
+
+enum class Scaling {
+  Centered,     // scale * (code - 2^(bits-1)); 8-bit codes are already signed
+  Affine,       // scale * code + offset
+  SubAffine,    // scale * first * code - offset * second, with first and second per 32 columns
+  SubCentered,  // scale * sub * (code - 32), where sub is first, then second, per 16 columns
+};
+
+// One kernel per format.
+enum class Format { F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K, Count };
+
+struct Layout {
+  int bits;
+  Scaling scaling = Scaling::Centered;
+
+  constexpr bool quantized() const { return bits <= 8; }
+  constexpr bool has_offset() const {
+    return scaling == Scaling::Affine || scaling == Scaling::SubAffine;
+  }
+  constexpr bool has_sub_scales() const {
+    return scaling == Scaling::SubAffine || scaling == Scaling::SubCentered;
+  }
+  constexpr int header_bytes() const { return has_offset() ? 4 * kPanelRows : 2 * kPanelRows; }
+  constexpr int sub_scale_bytes() const { return has_sub_scales() ? 2 * kPanelRows : 0; }
+  constexpr int chunk_bytes() const { return sub_scale_bytes() + 2 * bits * kVectorBytes; }
+
+  constexpr size_t panel_bytes(size_t columns, size_t group) const {
+    if (!quantized()) return columns * kPanelRows * (bits / 8);
+    return columns / group * header_bytes() + columns / kChunk * chunk_bytes();
+  }
+};
+
+constexpr Layout layout_of(Format format) {
+  switch (format) {
+    case Format::F32: return {32};
+    case Format::Q4_0: return {4, Scaling::Centered};
+    case Format::Q4_1: return {4, Scaling::Affine};
+    case Format::Q5_0: return {5, Scaling::Centered};
+    case Format::Q5_1: return {5, Scaling::Affine};
+    case Format::Q8_0: return {8, Scaling::Centered};
+    case Format::Q4_K: return {4, Scaling::SubAffine};
+    case Format::Q5_K: return {5, Scaling::SubAffine};
+    case Format::Q6_K: return {6, Scaling::SubCentered};
+    default: return {16};
+  }
+}
+
+// 32 activations of one token, rounded to int8: value = scale * code.
+struct InputChunk {
+  int8_t codes[kChunk];
+  float scale;
+  float sum;  // of the rounded values: what a weight's offset multiplies
+  // Kernels multiply by unsigned codes and sum in two int16 halves per lane. Starting those sums
+  // here, at minus the zero point times the matching inputs, centers the codes for free.
+  int16_t start5[2];     // zero point 16, over all 32 columns
+  int16_t start6[2][2];  // zero point 32, over each 16 columns
+};
+
+// The KV cache is made of F16 panels too, so attention reuses the float product.
+//   Key page:    one panel whose rows are 16 positions and whose columns are the head's dimensions.
+//   Value page:  a panel for each 16 dimensions, whose columns are the 16 positions.
+constexpr int kPageTokens = kPanelRows;
+
+}  // namespace mlxcel

@@ -1,0 +1,149 @@
+#include "matrix.h"
+
+#include <cstring>
+#include <stdexcept>
+
+#include "blocks.h"
+
+namespace mlxcel {
+
+struct StoredType {
+  const char* name;
+  Format format;
+  int group;         // columns per block, or 0 for any multiple of 32
+  int header_bytes;  // a block takes header_bytes + group * code_bits / 8
+  int code_bits;
+  void (*pack_row)(const uint8_t* in, size_t block_bytes, int columns, int group, int row,
+                   uint8_t* panel);
+
+  size_t block_bytes(int columns) const { return header_bytes + columns * code_bits / 8; }
+};
+
+namespace {
+
+template <Format F>
+void pack_float_row(const uint8_t* in, size_t, int columns, int, int row, uint8_t* panel) {
+  constexpr size_t size = layout_of(F).bits / 8;
+  const int slot = F == Format::BF16 ? row % 8 * 2 + row / 8 : row;
+  for (size_t c = 0; c < size_t(columns); ++c) {
+    std::memcpy(panel + (c * kPanelRows + slot) * size, in + c * size, size);
+  }
+}
+
+// Writes one row's lane of a chunk's code vectors.
+template <int Bits>
+void pack_codes(const uint8_t* codes, uint8_t* lane) {
+  uint32_t quads[8], vectors[Bits] = {};
+  std::memcpy(quads, codes, sizeof quads);
+  for (int j = 0; j < 8; ++j) {
+    if constexpr (Bits == 8) {
+      vectors[j] = quads[j];
+    } else {
+      vectors[j % 4] |= (quads[j] & 0x0f0f0f0f) << (j / 4 * 4);
+      if constexpr (Bits == 5) vectors[4] |= (quads[j] >> 4 & 0x01010101) << j;
+      if constexpr (Bits == 6) vectors[4 + j / 4] |= (quads[j] >> 4 & 0x03030303) << (j % 4 * 2);
+    }
+  }
+  for (int j = 0; j < Bits; ++j) std::memcpy(lane + j * kVectorBytes, &vectors[j], 4);
+}
+
+template <Format F, auto Read>
+void pack_quantized_row(const uint8_t* in, size_t block_bytes, int columns, int group, int row,
+                        uint8_t* at) {
+  constexpr Layout layout = layout_of(F);
+  const int lane = layout.sub_scale_bytes() + row / 8 * layout.bits * kVectorBytes + row % 8 * 4;
+  blocks::Group block;
+  for (int column = 0; column < columns; column += group, in += block_bytes) {
+    Read(in, group, block);
+    std::memcpy(at + 2 * row, &block.scale, 2);
+    if constexpr (layout.has_offset()) std::memcpy(at + 2 * (kPanelRows + row), &block.offset, 2);
+    at += layout.header_bytes();
+    for (int chunk = 0; chunk < group / kChunk; ++chunk, at += layout.chunk_bytes()) {
+      if constexpr (layout.has_sub_scales()) {
+        at[row] = block.first[chunk], at[kPanelRows + row] = block.second[chunk];
+      }
+      pack_codes<layout.bits>(block.codes + chunk * kChunk, at + lane);
+    }
+  }
+}
+
+template <Format F>
+constexpr StoredType floats(const char* name) {
+  return {name, F, 1, 0, layout_of(F).bits, pack_float_row<F>};
+}
+
+template <Format F, auto Read>
+constexpr StoredType quantized(const char* name, int group, int header_bytes, int code_bits) {
+  return {name, F, group, header_bytes, code_bits, pack_quantized_row<F, Read>};
+}
+
+constexpr StoredType kStoredTypes[] = {
+    floats<Format::F32>("F32"),
+    floats<Format::F16>("F16"),
+    floats<Format::BF16>("BF16"),
+    quantized<Format::Q4_0, blocks::q4_0>("Q4_0", 32, 2, 4),
+    quantized<Format::Q4_1, blocks::q4_1>("Q4_1", 32, 4, 4),
+    quantized<Format::Q5_0, blocks::q5_0>("Q5_0", 32, 2, 5),
+    quantized<Format::Q5_1, blocks::q5_1>("Q5_1", 32, 4, 5),
+    quantized<Format::Q8_0, blocks::q8_0>("Q8_0", 32, 2, 8),
+    quantized<Format::Q8_0, blocks::q2_k>("Q2_K", 256, 20, 2),
+    quantized<Format::Q6_K, blocks::q3_k>("Q3_K", 256, 14, 3),
+    quantized<Format::Q4_K, blocks::q4_k>("Q4_K", 256, 16, 4),
+    quantized<Format::Q5_K, blocks::q5_k>("Q5_K", 256, 16, 5),
+    quantized<Format::Q6_K, blocks::q6_k>("Q6_K", 256, 18, 6),
+    quantized<Format::Q8_0, blocks::iq4_nl>("IQ4_NL", 32, 2, 4),
+    quantized<Format::Q4_1, blocks::q4_1>("int4", 0, 4, 4),
+    quantized<Format::Q8_0, blocks::q8_0>("int8", 0, 2, 8),
+};
+
+const StoredType& stored_type(const std::string& name, int rows, int columns, int group) {
+  for (const StoredType& type : kStoredTypes) {
+    if (name != type.name) continue;
+    const bool group_fits =
+        type.group ? group == type.group : group > 0 && group <= kMaxGroup && group % kChunk == 0;
+    if (rows < 1 || columns < 1 || !group_fits || columns % group) {
+      throw std::invalid_argument("bad shape for a " + name + " matrix");
+    }
+    return type;
+  }
+  throw std::invalid_argument("no kernel reads " + name + " weights");
+}
+
+}  // namespace
+
+Matrix::Matrix(Arena& arena, const std::string& type, int rows, int columns, int group,
+               std::vector<float> bias)
+    : rows(rows),
+      columns(columns),
+      group(group),
+      format(stored_type(type, rows, columns, group).format),
+      stored_(stored_type(type, rows, columns, group)),
+      panel_bytes_(layout_of(format).panel_bytes(columns, group)),
+      bytes_(arena.allocate(panels() * panel_bytes_)),
+      bias_(std::move(bias)) {
+  if (bias_.empty()) return;
+  if (bias_.size() != size_t(rows)) throw std::invalid_argument("a bias needs one value per row");
+  bias_.resize(round_up(rows, kPanelRows));
+}
+
+size_t Matrix::size_of(const std::string& type, int rows, int columns, int group) {
+  const Format format = stored_type(type, rows, columns, group).format;
+  return divide_up(rows, kPanelRows) * layout_of(format).panel_bytes(columns, group);
+}
+
+void Matrix::write(const Team& team, int first_row, const uint8_t* data, size_t size) {
+  const size_t block_bytes = stored_.block_bytes(group), row_bytes = columns / group * block_bytes;
+  const size_t count = size / row_bytes, end = first_row + count;
+  if (first_row < 0 || first_row % kPanelRows || size % row_bytes || end > size_t(rows) ||
+      (end % kPanelRows && end != size_t(rows))) {
+    throw std::invalid_argument("rows must be written in whole panels");
+  }
+  team.each(int(divide_up(count, kPanelRows)), [&](int index, int) {
+    uint8_t* panel = bytes_.get() + (first_row / kPanelRows + index) * panel_bytes_;
+    for (size_t r = index * kPanelRows; r < count && r < size_t(index + 1) * kPanelRows; ++r) {
+      stored_.pack_row(data + r * row_bytes, block_bytes, columns, group, r % kPanelRows, panel);
+    }
+  });
+}
+
+}  // namespace mlxcel

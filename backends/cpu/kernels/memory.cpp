@@ -1,0 +1,60 @@
+#include "memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+
+namespace mlxcel {
+
+#ifdef MLXCEL_SANITIZE
+
+// The sanitizer guards only what comes from the heap, one allocation at a time.
+Bytes reserve(size_t size) {
+  void* start;
+  if (posix_memalign(&start, 64, size)) throw std::bad_alloc();
+  return Bytes(static_cast<uint8_t*>(std::memset(start, 0, size)), std::free);
+}
+
+Bytes Arena::allocate(size_t size) { return reserve(size); }
+
+#else
+
+namespace {
+
+constexpr size_t kHugePage = 2 << 20;
+constexpr size_t kArenaBlock = 256 << 20;
+
+Bytes map(size_t size, [[maybe_unused]] bool huge_pages) {
+  size = std::max<size_t>(size, 1);
+  void* start =
+      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  madvise(start, size, huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+#endif
+  return Bytes(static_cast<uint8_t*>(start), [size](uint8_t* at) { munmap(at, size); });
+}
+
+}  // namespace
+
+Bytes reserve(size_t size) { return map(size, false); }
+
+Bytes Arena::allocate(size_t size) {
+  size = round_up(size, 64);
+  if (!block_ || used_ + size > size_) {
+    const size_t wanted = std::max(size, kArenaBlock) + kHugePage;
+    block_ = map(wanted, true);
+    size_ = wanted;
+    const auto address = reinterpret_cast<uintptr_t>(block_.get());
+    used_ = round_up(address, kHugePage) - address;
+  }
+  used_ += size;
+  return Bytes(block_, block_.get() + used_ - size);  // keeps the whole block alive
+}
+
+#endif
+
+}  // namespace mlxcel

@@ -1,0 +1,119 @@
+#include "pool.h"
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <stdexcept>
+#include <thread>
+
+namespace mlxcel {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Long enough to bridge the Python between two decode steps, which costs less than a wake-up.
+constexpr auto kLinger = std::chrono::microseconds(400);
+
+// Waits a moment. Now and then it offers the core, in case the awaited thread needs it.
+void relax(unsigned& spins) {
+  if (++spins % 256 == 0) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// Each thread starts on its own run of consecutive items, so it streams memory in order, then
+// helps with the others' runs. A job therefore never waits for a thread that has not started it.
+struct Pool {
+  struct alignas(64) Run {
+    std::atomic<int> next;
+    int end;
+  };
+
+  std::mutex turn;  // held by the Team
+  int workers = 0;
+
+  std::mutex sleep;
+  std::condition_variable wake;
+  alignas(64) std::atomic<int> wanted{0};  // the Team's size, or 0 with no Team
+
+  alignas(64) std::atomic<uint64_t> job{0};  // odd while a job is open
+  std::atomic<int> inside{0};                // workers that may be reading the fields below
+  int threads = 0;
+  const void* work = nullptr;
+  Team::Call call = nullptr;
+  Run runs[Team::kMaxThreads];
+
+  void drain(int thread) {
+    for (int offset = 0; offset < threads; ++offset) {
+      Run& run = runs[(thread + offset) % threads];
+      while (run.next.load(std::memory_order_relaxed) < run.end) {
+        const int item = run.next.fetch_add(1, std::memory_order_relaxed);
+        if (item < run.end) call(work, item, thread);
+      }
+    }
+  }
+
+  void help(int thread) {
+    uint64_t done = 0;
+    for (unsigned spins = 0; wanted > thread; relax(spins)) {
+      const uint64_t open = job;
+      if (open % 2 == 0 || open == done) continue;
+      ++inside;
+      if (job == open && thread < threads) drain(thread);
+      --inside;
+      done = open;
+      spins = 0;
+    }
+  }
+
+  void serve(int thread) {
+    for (;;) {
+      help(thread);
+      const auto bedtime = Clock::now() + kLinger;
+      for (unsigned spins = 0; wanted <= thread && Clock::now() < bedtime;) relax(spins);
+      if (wanted > thread) continue;
+      std::unique_lock lock(sleep);
+      wake.wait(lock, [&] { return wanted > thread; });
+    }
+  }
+};
+
+Pool& pool() {
+  static Pool* const shared = new Pool;  // never destroyed: its threads outlive main()
+  return *shared;
+}
+
+}  // namespace
+
+Team::Team(int threads) : threads_(threads), turn_(pool().turn) {
+  if (threads < 1 || threads > kMaxThreads) throw std::invalid_argument("bad number of threads");
+  Pool& p = pool();
+  for (; p.workers < threads - 1; ++p.workers) {
+    std::thread(&Pool::serve, &p, p.workers + 1).detach();
+  }
+  {
+    std::lock_guard lock(p.sleep);
+    p.wanted = threads;
+  }
+  p.wake.notify_all();
+}
+
+Team::~Team() { pool().wanted = 0; }
+
+void Team::share(int items, const void* work, Call call) const {
+  Pool& p = pool();
+  p.threads = threads_, p.work = work, p.call = call;
+  for (int t = 0; t < threads_; ++t) {
+    p.runs[t].next.store(int(int64_t(items) * t / threads_), std::memory_order_relaxed);
+    p.runs[t].end = int(int64_t(items) * (t + 1) / threads_);
+  }
+  ++p.job;
+  p.drain(0);
+  ++p.job;  // every item is taken: close the job, and wait for those who took one
+  for (unsigned spins = 0; p.inside > 0;) relax(spins);
+}
+
+}  // namespace mlxcel

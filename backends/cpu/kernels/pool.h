@@ -1,0 +1,48 @@
+// One pool of threads for the whole process. It spins during a step and sleeps when idle.
+#pragma once
+
+#include <mutex>
+
+namespace mlxcel {
+
+// The use of `threads` threads, the caller's included, for as long as this object lives.
+// A second Team waits for the first.
+class Team {
+ public:
+  explicit Team(int threads);
+  ~Team();
+
+  int size() const { return threads_; }
+
+  // Calls work(item, thread) for each item in [0, items) and returns when all are done.
+  // `work` must not throw.
+  template <class Work>
+  void each(int items, const Work& work) const {
+    if (items > 1 && threads_ > 1) {
+      return share(items, &work, [](const void* erased, int item, int thread) {
+        (*static_cast<const Work*>(erased))(item, thread);
+      });
+    }
+    for (int item = 0; item < items; ++item) work(item, 0);
+  }
+
+  // Calls work(row) for each row. A few rows are not worth handing to another core.
+  template <class Work>
+  void each_row(int rows, const Work& work) const {
+    constexpr int kRun = 8;
+    each((rows + kRun - 1) / kRun, [&](int item, int) {
+      for (int row = item * kRun; row < rows && row < (item + 1) * kRun; ++row) work(row);
+    });
+  }
+
+  using Call = void (*)(const void* work, int item, int thread);
+  static constexpr int kMaxThreads = 256;
+
+ private:
+  void share(int items, const void* work, Call call) const;
+
+  int threads_;
+  std::unique_lock<std::mutex> turn_;
+};
+
+}  // namespace mlxcel

@@ -1,0 +1,1 @@
+"""The oracle: `Ops` in plain NumPy."""

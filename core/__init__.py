@@ -1,0 +1,60 @@
+"""The contracts between families, back ends and tasks. A plugin needs nothing else."""
+
+from mlxcel.core.checkpoint.base import Checkpoint
+from mlxcel.core.config import Config
+from mlxcel.core.errors import (
+    CheckpointError,
+    DoesNotFit,
+    EngineFailed,
+    InvalidRequest,
+    MlxcelError,
+    ModelNotFound,
+    Unsupported,
+)
+from mlxcel.core.ops import (
+    Activation,
+    Decoder,
+    Matrix,
+    Ops,
+    Packer,
+    PagedKV,
+    Rotary,
+    State,
+    Storage,
+    Tensor,
+    Vector,
+)
+from mlxcel.core.plugins import Backend, Family, Task, deferred, hookimpl
+from mlxcel.core.step import Step
+from mlxcel.core.weights import DType, Weight
+
+__all__ = [
+    "Activation",
+    "Backend",
+    "Checkpoint",
+    "CheckpointError",
+    "Config",
+    "DType",
+    "Decoder",
+    "DoesNotFit",
+    "EngineFailed",
+    "Family",
+    "InvalidRequest",
+    "Matrix",
+    "MlxcelError",
+    "ModelNotFound",
+    "Ops",
+    "Packer",
+    "PagedKV",
+    "Rotary",
+    "State",
+    "Step",
+    "Storage",
+    "Task",
+    "Tensor",
+    "Unsupported",
+    "Vector",
+    "Weight",
+    "deferred",
+    "hookimpl",
+]

@@ -1,0 +1,1 @@
+"""Readers for safetensors folders and GGUF files."""

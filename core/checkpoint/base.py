@@ -1,0 +1,64 @@
+"""A checkpoint as a family sees it, whichever format it is stored in."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mlxcel.core.config import REFETCH, Config
+from mlxcel.core.errors import CheckpointError, Unsupported
+from mlxcel.core.weights import Weight
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextFormat:
+    """How a language model reads and writes text."""
+
+    tokenizer: "Tokenizer"
+    chat_template: str | None
+    special_tokens: dict[str, str]
+    """For templates: bos_token, eos_token and the like."""
+    end_tokens: frozenset[int]
+    """Every token that any of the checkpoint's files says ends a turn."""
+    sampling: Config
+    """Its makers' defaults, spelled as in generation_config.json."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    path: Path
+    is_gguf: bool
+    architecture: str
+    config: Config
+    """Spelled as in config.json. A GGUF file's own keys are there too."""
+    weights: dict[str, Weight]
+    text_format: Callable[[], TextFormat]
+    _taken: set[str] = field(default_factory=set, init=False)
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        """The named tensor, which must have this shape."""
+        if name not in self.weights:
+            raise CheckpointError(f"{self.path} has no tensor {name}; {REFETCH}")
+        weight = self.weights[name]
+        if weight.shape != shape:
+            raise CheckpointError(
+                f"{self.path}: {name} has the shape {list(weight.shape)}, but the configuration "
+                f"needs {list(shape)}; correct the configuration, or {REFETCH}"
+            )
+        self._taken.add(name)
+        return weight
+
+    def optional(self, name: str, *shape: int) -> Weight | None:
+        return self.weight(name, *shape) if name in self.weights else None
+
+    def refuse_leftovers(self, harmless_endings: Collection[str] = ()) -> None:
+        """A tensor that the family never asked for is a computation that it would skip."""
+        for name in self.weights:
+            if name not in self._taken and not name.endswith(tuple(harmless_endings)):
+                raise Unsupported(
+                    f"{self.path} has the tensor {name}, which its {self.architecture} "
+                    "configuration does not use; check the configuration, or choose another model"
+                )

@@ -1,0 +1,79 @@
+"""The tokenizer, chat template and generation settings in a Hugging Face folder."""
+
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from mlxcel.core.checkpoint.base import TextFormat
+from mlxcel.core.config import REFETCH, Config, read_bytes
+from mlxcel.core.errors import CheckpointError
+
+
+def folder_text_format(folder: Path, config: Config) -> TextFormat:
+    tokenizer = _tokenizer(folder / "tokenizer.json")
+    settings = Config.read(folder / "tokenizer_config.json", optional=True)
+    generation = Config.read(folder / "generation_config.json", optional=True)
+
+    special = _special_tokens(Config.read(folder / "special_tokens_map.json", optional=True))
+    special |= _special_tokens(settings)
+    ends = _end_ids(config) | _end_ids(generation)
+    if (end := tokenizer.token_to_id(special.get("eos_token", ""))) is not None:
+        ends.add(end)
+
+    return TextFormat(
+        tokenizer=tokenizer,
+        chat_template=_chat_template(folder, settings),
+        special_tokens=special,
+        end_tokens=frozenset(ends),
+        sampling=generation,
+    )
+
+
+def _text(path: Path) -> str:
+    try:
+        return read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise CheckpointError(f"{path} is not UTF-8 text; save it as UTF-8, or {REFETCH}") from None
+
+
+def _tokenizer(path: Path) -> Tokenizer:
+    text = _text(path)
+    try:
+        tokenizer: Tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise CheckpointError(f"{path} is not a valid tokenizer ({error}); {REFETCH}") from None
+    # Some files keep the settings of a training run, which would cut prompts in silence.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _special_tokens(settings: Config) -> dict[str, str]:
+    """A token is written as its text, or as an object with the text under `content`."""
+    named = {key: value for key, value in settings.values.items() if key.endswith("_token")}
+    texts = {key: v.get("content") if isinstance(v, dict) else v for key, v in named.items()}
+    return {key: text for key, text in texts.items() if isinstance(text, str)}
+
+
+def _end_ids(config: Config) -> set[int]:
+    if "eos_token_id" not in config:
+        return set()
+    value = config.values["eos_token_id"]
+    ids = value if isinstance(value, list) else [value]
+    if not all(type(token) is int for token in ids):
+        raise config.invalid("eos_token_id", "a token id or a list of them")
+    return set(ids)
+
+
+def _chat_template(folder: Path, settings: Config) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return _text(path)
+    if "chat_template" not in settings:
+        settings = Config.read(folder / "chat_template.json", optional=True)
+    template = settings.values.get("chat_template")
+    if isinstance(template, list):  # several, by name
+        named = [t for t in template if isinstance(t, dict) and t.get("name") == "default"]
+        template = named[0].get("template") if named else template
+    if template is not None and not isinstance(template, str):
+        raise settings.invalid("chat_template", "text, or a list with one named 'default'")
+    return template

@@ -1,0 +1,158 @@
+"""Builds a tokenizer from the vocabulary in a GGUF file."""
+
+from typing import Any
+
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+
+from mlxcel.core.checkpoint.base import TextFormat
+from mlxcel.core.config import REFETCH, Config
+from mlxcel.core.errors import CheckpointError, MlxcelError
+
+_KEY = "tokenizer.ggml."
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+
+# A file names its way of cutting text into words, but does not spell it out. These are the
+# patterns of the models' own tokenizer.json files, applied in order.
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_WORD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_SPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_REST = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACE}"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORD = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
+_LLAMA3_NAMES = ("llama-bpe", "llama3", "llama-v3", "falcon3")
+_WORD_PATTERNS = {
+    name: patterns
+    for names, patterns in [
+        (("gpt-2", "phi-2", "olmo"), [_GPT2]),
+        (("smollm", "starcoder", "refact", "command-r"), [r"\p{N}", _GPT2]),
+        ((*_LLAMA3_NAMES, "dbrx", "smaug-bpe"), [rf"{_WORD}|\p{{N}}{{1,3}}|{_REST}"]),
+        (("qwen2", "deepseek-r1-qwen", "stablelm2"), [rf"{_WORD}|\p{{N}}|{_REST}"]),
+        (("tekken",), [rf"{_CASED_WORD}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACE}"]),
+    ]
+    for name in names
+}
+# These look a whole word up before they try merges, and start a text with BOS unless told not to.
+_WHOLE_WORDS = (*_LLAMA3_NAMES, "tekken")
+
+# Converters often record only one end token. These end a turn wherever they are control tokens.
+_TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|end_of_text|>")
+
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+_SPECIAL_KEYS = {
+    "bos": "bos_token",
+    "eos": "eos_token",
+    "unknown": "unk_token",
+    "padding": "pad_token",
+}
+
+
+def gguf_text_format(metadata: Config) -> TextFormat:
+    try:
+        return _text_format(metadata)
+    except MlxcelError:
+        raise
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise CheckpointError(
+            f"{metadata.source} has a damaged vocabulary ({error}); {REFETCH}"
+        ) from None
+
+
+def _text_format(metadata: Config) -> TextFormat:
+    metadata.require(_KEY + "model", "gpt2", "llama")
+    byte_level = metadata.get(_KEY + "model", str) == "gpt2"
+    pieces = metadata.get(_KEY + "tokens", list)
+    kinds = metadata.get(_KEY + "token_type", list, [_NORMAL] * len(pieces))
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+
+    def token_id(role: str) -> int | None:
+        index = metadata.get(f"{_KEY}{role}_token_id", int, -1)
+        return index if 0 <= index < len(pieces) else None
+
+    special = {
+        name: pieces[index]
+        for role, name in _SPECIAL_KEYS.items()
+        if (index := token_id(role)) is not None
+    }
+    if byte_level:
+        tokenizer = _byte_level(metadata, vocabulary)
+    else:
+        tokenizer = _sentencepiece(metadata, vocabulary, kinds, special.get("unk_token"))
+    tokenizer.add_tokens(
+        [
+            AddedToken(piece, special=kind != _USER_DEFINED, normalized=False)
+            for piece, kind in zip(pieces, kinds, strict=True)
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        ]
+    )
+
+    usually_starts = not byte_level or metadata.get(_KEY + "pre", str, "") in _WHOLE_WORDS
+    start = token_id("bos")
+    if start is not None and metadata.get(_KEY + "add_bos_token", bool, usually_starts):
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single="BOS $A", special_tokens=[{"id": "BOS", "ids": [start], "tokens": ["BOS"]}]
+        )
+
+    ends = {token_id(role) for role in ("eos", "eot", "eom")}
+    ends |= {i for i in map(vocabulary.get, _TURN_ENDS) if i is not None and kinds[i] == _CONTROL}
+    sampling = {
+        name: metadata.values.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()
+    }
+    return TextFormat(
+        tokenizer=tokenizer,
+        chat_template=metadata.get("tokenizer.chat_template", str, "") or None,
+        special_tokens=special,
+        end_tokens=frozenset(end for end in ends if end is not None),
+        sampling=Config(metadata.source, sampling),
+    )
+
+
+def _byte_level(metadata: Config, vocabulary: dict[str, int]) -> Tokenizer:
+    """GPT-2's scheme: cut into words, spell each in bytes, and merge pairs by rank."""
+    metadata.require(_KEY + "pre", *_WORD_PATTERNS)
+    name = metadata.get(_KEY + "pre", str)
+    merges = [tuple(merge.split(" ", 1)) for merge in metadata.get(_KEY + "merges", list)]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=name in _WHOLE_WORDS))
+    steps: list[Any] = [pre_tokenizers.Split(Regex(p), "isolated") for p in _WORD_PATTERNS[name]]
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(
+    metadata: Config, vocabulary: dict[str, int], kinds: list[int], unknown: str | None
+) -> Tokenizer:
+    """SentencePiece joins the neighbours that make the best-scoring piece. Listing every way to
+    make each piece, best piece first, gives the ranked merges that do the same."""
+    scores = metadata.get(_KEY + "scores", list)
+    normal = [piece for piece, index in vocabulary.items() if kinds[index] == _NORMAL]
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(normal, key=lambda piece: -scores[vocabulary[piece]])
+        for cut in range(1, len(piece))
+        if piece[:cut] in vocabulary and piece[cut:] in vocabulary
+    ]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
+    before: list[Any] = [normalizers.Replace(" ", "▁")]
+    after: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if metadata.get(_KEY + "add_space_prefix", bool, True):
+        before.insert(0, normalizers.Prepend("▁"))
+        after.append(decoders.Strip(" ", 1, 0))
+    tokenizer.normalizer = normalizers.Sequence(before)
+    tokenizer.decoder = decoders.Sequence(after)
+    return tokenizer

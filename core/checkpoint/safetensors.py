@@ -1,0 +1,93 @@
+"""A Hugging Face folder: config.json, safetensors files and a tokenizer.
+
+A safetensors file is the length of a JSON header (8 bytes), the header, and then the tensors.
+"""
+
+import os
+from pathlib import Path
+
+from mlxcel.core.checkpoint.base import Checkpoint, TextFormat
+from mlxcel.core.checkpoint.files import cut_short, stored_weight
+from mlxcel.core.config import REFETCH, Config, unreadable
+from mlxcel.core.errors import CheckpointError, Unsupported
+from mlxcel.core.weights import BF16, F16, F32, Weight
+
+INDEX = "model.safetensors.index.json"
+_DTYPES = {dtype.name: dtype for dtype in (F32, F16, BF16)}
+_MAX_HEADER = 100_000_000  # the format's own limit
+
+
+def open_folder(folder: Path) -> Checkpoint:
+    config = Config.read(folder / "config.json")
+    config.require("quantization_config")
+    config.require("quantization")
+    weights: dict[str, Weight] = {}
+    for path in shards(folder):
+        weights |= read_safetensors(path)
+
+    def text_format() -> TextFormat:
+        from mlxcel.core.checkpoint.folder_text import folder_text_format
+
+        return folder_text_format(folder, config)
+
+    return Checkpoint(
+        path=folder,
+        is_gguf=False,
+        architecture=config.get("model_type", str),
+        config=config,
+        weights=weights,
+        text_format=text_format,
+    )
+
+
+def shards(folder: Path) -> list[Path]:
+    """The files that should hold the weights."""
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    if (folder / INDEX).exists():
+        index = Config.read(folder / INDEX).section("weight_map")
+        names = {index.get(tensor, str) for tensor in index.values}
+        if any(Path(name).name != name for name in names):
+            raise CheckpointError(f"{folder / INDEX} names a file outside its folder; {REFETCH}")
+        return [folder / name for name in sorted(names)]
+    if any(folder.glob("*.bin")) or any(folder.glob("*.pt*")):
+        raise Unsupported(
+            f"{folder} has only pickled weights, which can run code when they are read; "
+            "use a safetensors or GGUF version of the model"
+        )
+    raise CheckpointError(f"{folder} has neither model.safetensors nor {INDEX}; {REFETCH}")
+
+
+def read_safetensors(path: Path) -> dict[str, Weight]:
+    try:
+        with path.open("rb") as file:
+            file_size = os.fstat(file.fileno()).st_size
+            length = int.from_bytes(file.read(8), "little")
+            if length > _MAX_HEADER:
+                raise CheckpointError(
+                    f"{path} is not a safetensors file (perhaps a Git LFS pointer); {REFETCH}"
+                )
+            if 8 + length > file_size:
+                raise cut_short(path, "the header")
+            header = Config.parse(file.read(length), f"the header of {path}")
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+    weights = {}
+    for name in header.values:
+        if name == "__metadata__":
+            continue
+        entry = header.section(name)
+        kind = entry.get("dtype", str)
+        shape, span = entry.get("shape", list), entry.get("data_offsets", list)
+        if kind not in _DTYPES:
+            raise Unsupported(
+                f"{path}: {name} is stored as {kind}; use a checkpoint in {', '.join(_DTYPES)}"
+            )
+        if len(span) != 2 or not all(type(n) is int and n >= 0 for n in [*shape, *span]):
+            raise CheckpointError(f"{path}: the header's entry for {name} is damaged; {REFETCH}")
+        offset = 8 + length + span[0]
+        weights[name] = stored_weight(path, file_size, offset, name, tuple(shape), _DTYPES[kind])
+        if weights[name].nbytes != span[1] - span[0]:
+            raise CheckpointError(f"{path}: the size of {name} does not fit its shape; {REFETCH}")
+    return weights

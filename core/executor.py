@@ -1,0 +1,68 @@
+"""One thread for each device, on which all of its models take turns, a step at a time."""
+
+import atexit
+import logging
+import threading
+from typing import Protocol
+
+log = logging.getLogger(__name__)
+
+
+class Job(Protocol):
+    def advance(self) -> bool:
+        """Do one bounded piece of work. Returns whether there is more."""
+
+    def fail(self, error: BaseException) -> None:
+        """`advance` raised this. Tell whoever is waiting."""
+
+
+class Executor:
+    def __init__(self, device: str) -> None:
+        self._ready: dict[Job, None] = {}  # a queue with no repeats
+        self._changed = threading.Condition()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._serve, name=f"mlxcel-{device}", daemon=True)
+        self._thread.start()
+        atexit.register(self._stop)  # the interpreter must not end in the middle of a native call
+
+    def wake(self, job: Job) -> None:
+        """Advance the job until it has nothing more to do."""
+        with self._changed:
+            self._ready[job] = None
+            self._changed.notify()
+
+    def _serve(self) -> None:
+        while self._advance_next():
+            pass
+
+    def _advance_next(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._ready or self._stopping)
+            if self._stopping:
+                return False
+            job = next(iter(self._ready))
+            del self._ready[job]
+        try:
+            if job.advance():
+                self.wake(job)
+        except BaseException as error:  # one model's fault must not stop the others
+            log.exception("a model failed")
+            job.fail(error)
+        return True
+
+    def _stop(self) -> None:
+        with self._changed:
+            self._stopping = True
+            self._changed.notify()
+        self._thread.join()
+
+
+_executors: dict[str, Executor] = {}
+_executors_lock = threading.Lock()
+
+
+def executor_for(device: str) -> Executor:
+    with _executors_lock:
+        if device not in _executors:
+            _executors[device] = Executor(device)
+        return _executors[device]

@@ -1,0 +1,1 @@
+"""Finding models on disk, and fetching them from the Hugging Face hub."""

@@ -1,0 +1,148 @@
+"""The models on this machine: in ./models, in the Hugging Face cache, and in our own store.
+
+The store holds plain copies of repositories' files under <owner>/<name>, so it has no format of
+its own. Nothing here touches the network.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlxcel.core.checkpoint.safetensors import shards
+from mlxcel.core.errors import InvalidRequest, MlxcelError, ModelNotFound
+from mlxcel.core.hub.names import ModelName, choose_gguf, gguf_models
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    name: ModelName
+    path: Path
+    files: tuple[Path, ...]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
+    @property
+    def modified(self) -> int:
+        return int(max(file.stat().st_mtime for file in self.files))
+
+
+def store() -> Path:
+    if folder := os.environ.get("MLXCEL_MODELS_DIR"):
+        return Path(folder).expanduser()
+    return Path(os.environ.get("MLXCEL_CACHE_DIR") or "~/.cache/mlxcel").expanduser() / "models"
+
+
+def find(name: ModelName) -> Path | None:
+    """The first whole copy of a model."""
+    for repo, folder in _repositories():
+        if repo.lower() == name.repo.lower() and (path := model_in(folder, name.quant)):
+            return path
+    return None
+
+
+def model_in(folder: Path, quant: str | None = None) -> Path | None:
+    """The folder itself if it is a whole checkpoint, or else a GGUF file in it."""
+    if quant is None and _is_whole(folder):
+        return folder
+    files = choose_gguf(_whole_ggufs(folder), quant, str(folder))
+    return folder / files[0] if files else None
+
+
+def list_models() -> list[LocalModel]:
+    """Each name once, with the copy that would be loaded."""
+    models: dict[ModelName, LocalModel] = {}
+    for repo, folder in _repositories():
+        for model in _models_of(repo, folder):
+            models.setdefault(model.name, model)
+    return list(models.values())
+
+
+def removable(name: ModelName) -> list[Path]:
+    """What `remove` would delete. Only the store is ours: other tools rely on the rest."""
+    for repo, folder in _owner_folders(store()):
+        if repo.lower() != name.repo.lower():
+            continue
+        if name.quant is None:
+            return [folder]
+        if files := gguf_models(_files_in(folder)).get(name.quant.upper()):
+            return [folder / file for file in files if (folder / file).exists()]
+    if (partial := staging(name.repo)).exists():
+        return [partial]
+    if path := find(name):
+        raise InvalidRequest(
+            f"{name} is at {path}, outside mlxcel's store, and other tools may use it; delete it "
+            f"by hand, or from the Hugging Face cache with `hf cache rm model/{name.repo}`",
+            "model",
+        )
+    raise ModelNotFound(f"{name} is not on disk; `mlxcel ls` lists the models that are")
+
+
+def remove(name: ModelName) -> None:
+    for path in removable(name):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def staging(repo: str) -> Path:
+    """Where a download stays until it is whole."""
+    return store() / ".partial" / repo
+
+
+def _repositories() -> Iterator[tuple[str, Path]]:
+    """In the order of search."""
+    yield from _owner_folders(Path("models"))
+    for cached in sorted(_hub_cache().glob("models--*--*")):
+        snapshots = sorted(cached.glob("snapshots/*"), key=lambda s: -s.lstat().st_mtime)
+        if (main := cached / "refs/main").is_file():
+            commit = main.read_text(errors="replace").strip()
+            snapshots.sort(key=lambda snapshot: snapshot.name != commit)
+        repo = cached.name.removeprefix("models--").replace("--", "/", 1)
+        yield from ((repo, snapshot) for snapshot in snapshots)
+    yield from _owner_folders(store())
+
+
+def _owner_folders(root: Path) -> Iterator[tuple[str, Path]]:
+    for folder in sorted(root.glob("[!.]*/[!.]*")):
+        if folder.is_dir():
+            yield f"{folder.parent.name}/{folder.name}", folder.absolute()
+
+
+def _hub_cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def _models_of(repo: str, folder: Path) -> Iterator[LocalModel]:
+    if _is_whole(folder):
+        files = [file for file in folder.iterdir() if file.is_file() and file.suffix != ".gguf"]
+        yield LocalModel(ModelName(repo), folder, tuple(files))
+    for quant, names in _whole_ggufs(folder).items():
+        paths = tuple(folder / name for name in names)
+        yield LocalModel(ModelName(repo, quant), paths[0], paths)
+
+
+def _is_whole(folder: Path) -> bool:
+    """Another tool may have fetched only part of a repository."""
+    try:
+        needed = [folder / "config.json", folder / "tokenizer.json", *shards(folder)]
+    except MlxcelError:
+        return False
+    return all(file.exists() for file in needed)
+
+
+def _whole_ggufs(folder: Path) -> dict[str, list[str]]:
+    files = _files_in(folder)
+    return {tag: parts for tag, parts in gguf_models(files).items() if files.issuperset(parts)}
+
+
+def _files_in(folder: Path) -> set[str]:
+    """Repositories keep large split files one folder down."""
+    found = [*folder.glob("*"), *folder.glob("[!.]*/*")]
+    return {file.relative_to(folder).as_posix() for file in found if file.exists()}

@@ -1,0 +1,86 @@
+"""What a plugin registers, and the hooks that it registers through.
+
+A plugin is a module named in the `mlxcel` entry-point group. Its hooks run at every start, so
+they only describe things. The code behind a description is imported when a model loads.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pluggy
+
+from mlxcel.core.checkpoint.base import Checkpoint
+from mlxcel.core.ops import Ops, Packer
+
+hookspec = pluggy.HookspecMarker("mlxcel")
+hookimpl = pluggy.HookimplMarker("mlxcel")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """A model architecture."""
+
+    name: str
+    task: str
+    build: Callable[[Checkpoint, Packer], Any]
+    """Gives the model that its task expects: a `Decoder` for chat. It runs twice at each load,
+    first with a packer that only takes notes, to check the checkpoint and to size it."""
+    model_types: tuple[str, ...] = ()
+    """Values of `model_type` in config.json."""
+    gguf_architectures: tuple[str, ...] = ()
+    display_name: str = ""
+    verified_on: str = ""
+    """What its output has been compared with."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """A way to run `Ops`."""
+
+    name: str
+    create: Callable[..., Ops]
+    """Called as create(threads=n), once for each model."""
+    device: str = "cpu"
+    """Models on one device take turns."""
+    priority: int | None = None
+    """`--backend auto` takes the highest that is available, and never one with None."""
+    unavailable: Callable[[], str | None] = lambda: None
+    """Why it cannot run here and how to fix that, or None if it can."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """A kind of work, such as chat."""
+
+    name: str
+    plan: Callable[..., Any]
+    """Called as plan(name, checkpoint, family, backend, options). Gives a `mlxcel.tasks.Plan`."""
+    default_model: str
+    inputs: tuple[str, ...] = ("text",)
+    output: str = "text"
+
+
+@hookspec
+def mlxcel_families(register: Callable[[Family], None]) -> None:
+    """Call `register` with each family."""
+
+
+@hookspec
+def mlxcel_backends(register: Callable[[Backend], None]) -> None:
+    """Call `register` with each back end."""
+
+
+@hookspec
+def mlxcel_tasks(register: Callable[[Task], None]) -> None:
+    """Call `register` with each task."""
+
+
+def deferred(target: str) -> Callable[..., Any]:
+    """Stands for "package.module:function", and imports it at the first call."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return pkgutil.resolve_name(target)(*args, **kwargs)
+
+    return call

@@ -1,0 +1,98 @@
+"""Finds the installed plugins, and looks up what they registered."""
+
+import functools
+import logging
+from collections.abc import Iterable
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import pluggy
+
+from mlxcel.core import plugins
+from mlxcel.core.checkpoint.base import Checkpoint
+from mlxcel.core.errors import Unsupported
+from mlxcel.core.plugins import Backend, Family, Task
+
+log = logging.getLogger(__name__)
+
+
+class Registry:
+    def __init__(self, points: Iterable[EntryPoint]) -> None:
+        self.families: dict[str, Family] = {}
+        self.backends: dict[str, Backend] = {}
+        self.tasks: dict[str, Task] = {}
+        self.failures: dict[str, str] = {}
+        """The reason why each broken plugin was left out."""
+        # Ours go first, so that a clash of names is the newcomer's failure.
+        for point in sorted(points, key=lambda p: (not p.value.startswith("mlxcel."), p.name)):
+            try:
+                self._add(point)
+            except (Exception, SystemExit) as error:
+                self.failures[point.name] = reason = f"{type(error).__name__}: {error}"
+                log.warning("plugin %s (%s) was not loaded: %s", point.name, point.value, reason)
+
+    def _add(self, point: EntryPoint) -> None:
+        """Each plugin has a manager of its own, so that it lands whole or not at all."""
+        manager = pluggy.PluginManager("mlxcel")
+        manager.add_hookspecs(plugins)
+        manager.register(point.load(), point.name)
+        manager.check_pending()  # a misspelt hook
+        self.families, self.backends, self.tasks = (
+            _extended(self.families, Family, manager.hook.mlxcel_families),
+            _extended(self.backends, Backend, manager.hook.mlxcel_backends),
+            _extended(self.tasks, Task, manager.hook.mlxcel_tasks),
+        )
+
+    def family_of(self, checkpoint: Checkpoint) -> Family:
+        by_architecture = {
+            name: family
+            for family in self.families.values()
+            for name in (family.gguf_architectures if checkpoint.is_gguf else family.model_types)
+        }
+        if checkpoint.architecture not in by_architecture:
+            raise Unsupported(
+                f"{checkpoint.path} has the unknown architecture {checkpoint.architecture!r}; "
+                f"choose a model that `mlxcel arch` lists ({', '.join(sorted(by_architecture))}), "
+                "or install a plugin for it"
+            )
+        return by_architecture[checkpoint.architecture]
+
+    def task_of(self, family: Family) -> Task:
+        if family.task not in self.tasks:
+            raise Unsupported(
+                f"the {family.name} family needs the task {family.task!r}; install its plugin"
+            )
+        return self.tasks[family.task]
+
+    def backend(self, name: str) -> Backend:
+        if name == "auto":
+            ranked = [b for b in self.backends.values() if b.priority is not None]
+            ranked.sort(key=lambda b: b.priority or 0, reverse=True)
+            if not ranked:
+                raise Unsupported("no back end is installed; reinstall mlxcel")
+            name = next((b for b in ranked if b.unavailable() is None), ranked[-1]).name
+        if name not in self.backends:
+            choices = ", ".join(["auto", *sorted(self.backends)])
+            raise Unsupported(f"there is no back end {name!r}; --backend takes {choices}")
+        if reason := self.backends[name].unavailable():
+            raise Unsupported(f"the {name} back end cannot run here: {reason}")
+        return self.backends[name]
+
+
+def _extended(known: dict[str, Any], kind: type, hook: pluggy.HookCaller) -> dict[str, Any]:
+    found: list[Any] = []
+    hook(register=found.append)
+    known = dict(known)
+    for item in found:
+        if type(item) is not kind:
+            raise TypeError(f"{hook.name} registered {item!r}, which is not a {kind.__name__}")
+        name = vars(item)["name"]
+        if name in known:
+            raise ValueError(f"a {kind.__name__} named {name!r} is already registered")
+        known[name] = item
+    return known
+
+
+@functools.cache
+def installed() -> Registry:
+    return Registry(entry_points(group="mlxcel"))

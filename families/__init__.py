@@ -1,0 +1,1 @@
+"""Model families: for each, its configuration, its weights and their wiring."""

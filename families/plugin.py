@@ -1,0 +1,20 @@
+"""Registers the built-in families."""
+
+from collections.abc import Callable
+
+from mlxcel.core import Family, deferred, hookimpl
+
+
+@hookimpl
+def mlxcel_families(register: Callable[[Family], None]) -> None:
+    register(
+        Family(
+            name="llama",
+            display_name="Llama",
+            task="chat",
+            build=deferred("mlxcel.families.llama:build"),
+            model_types=("llama",),
+            gguf_architectures=("llama",),
+            verified_on="real weights (SmolLM2); rotary scalings on seeded checkpoints",
+        )
+    )
