@@ -1,0 +1,87 @@
+"""A loaded language model. Any number of threads and tasks may use it at once."""
+
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
+from contextlib import aclosing, closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlxcel.core import InvalidRequest
+from mlxcel.tasks.chat.conversation import Conversation
+from mlxcel.tasks.chat.prompt import Prompt, PromptEncoder
+from mlxcel.tasks.generation import streams
+from mlxcel.tasks.generation.engine import Engine
+from mlxcel.tasks.generation.options import Options
+from mlxcel.tasks.generation.reply import Request
+from mlxcel.tasks.generation.results import Completion, Delta
+
+
+@dataclass(kw_only=True, eq=False)
+class ChatPipeline:
+    """A prompt is a list of messages, a list of token ids, or text.
+
+    Text is one user message. With `raw=True`, or if the model has no chat template, the model
+    continues it instead. `options` are the fields of `Options`.
+    """
+
+    name: str
+    backend: str
+    context_length: int
+    vocab_size: int
+    defaults: Options = field(repr=False)
+    """The checkpoint's own sampling settings."""
+    encoder: PromptEncoder = field(repr=False)
+    engine: Engine = field(repr=False)
+
+    def generate(self, prompt: Prompt, *, raw: bool = False, **options: Any) -> Completion:
+        return self.batch([prompt], raw=raw, **options)[0]
+
+    def batch(
+        self, prompts: Iterable[Prompt], *, raw: bool = False, **options: Any
+    ) -> list[Completion]:
+        """Run the prompts together. The results are in the same order."""
+        if isinstance(prompts, str):
+            raise InvalidRequest("batch takes a list of prompts; use generate for one", "prompts")
+        requests = [self.prepare(prompt, Options(**options), raw=raw) for prompt in prompts]
+        with closing(streams.stream(self.engine, requests)) as deltas:
+            done = {index: delta.completion for index, delta in deltas if delta.completion}
+        return [done[index] for index in range(len(requests))]
+
+    def stream(
+        self, prompt: Prompt, *, raw: bool = False, **options: Any
+    ) -> Generator[Delta, None, None]:
+        """Leaving the loop early stops the generation."""
+        request = self.prepare(prompt, Options(**options), raw=raw)
+        return (delta for _, delta in streams.stream(self.engine, [request]))
+
+    async def astream(
+        self, prompt: Prompt, *, raw: bool = False, **options: Any
+    ) -> AsyncGenerator[Delta, None]:
+        """As `stream`, without blocking the event loop."""
+        import asyncio
+
+        request = await asyncio.to_thread(self.prepare, prompt, Options(**options), raw=raw)
+        async with aclosing(streams.astream(self.engine, [request])) as deltas:
+            async for _, delta in deltas:
+                yield delta
+
+    def conversation(self, system: str | None = None, **options: Any) -> Conversation:
+        return Conversation(self.stream, system, options)
+
+    def tokenize(self, text: str) -> list[int]:
+        """As for a raw prompt."""
+        return self.encoder.tokenizer.encode(text)
+
+    def prepare(self, prompt: Prompt, options: Options, *, raw: bool = False) -> Request:
+        """Everything that can be wrong with a request is found here, before it is queued."""
+        if isinstance(prompt, str) and not raw and self.encoder.has_template:
+            prompt = [{"role": "user", "content": prompt}]
+        tokens = self.encoder.encode(prompt)
+        self.encoder.check_tokens(list(options.logit_bias), "logit_bias")
+        room = self.context_length - len(tokens)
+        is_chat = bool(prompt) and isinstance(prompt[0], Mapping)
+        return Request(
+            prompt=tokens,
+            options=options.with_defaults(self.defaults),
+            max_tokens=room if options.max_tokens is None else min(room, options.max_tokens),
+            drop_first_space=is_chat and self.encoder.tokenizer.adds_first_space,
+        )

@@ -1,0 +1,134 @@
+"""From a prompt in any form to tokens that fit the context.
+
+Only the template may produce markup tokens such as <|im_end|>. Where a message spells one, a
+breaker character is slipped into it before rendering, and the tokenizer takes it out again.
+"""
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any, TypeAlias
+
+from mlxcel.core import InvalidRequest
+from mlxcel.core.checkpoint.base import TextFormat
+from mlxcel.tasks.chat.template import ChatTemplate
+from mlxcel.tasks.chat.tokenizer import TextTokenizer
+
+Message: TypeAlias = Mapping[str, Any]
+Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
+
+ROLES = ("system", "user", "assistant", "tool")
+
+_BREAKERS = range(0xF0000, 0x110000)  # private use
+
+
+class PromptEncoder:
+    def __init__(
+        self, name: str, text_format: TextFormat, vocab_size: int, context_length: int
+    ) -> None:
+        self.tokenizer = TextTokenizer(text_format)
+        self.has_template = text_format.chat_template is not None
+        self._name, self._format = name, text_format
+        self._vocab_size, self._context_length = vocab_size, context_length
+
+        added = self.tokenizer.added.values()
+        control = {token.content for token in added if token.special}
+        markup = {t.content for t in added if re.fullmatch(r"<.+>|\[.+\]", t.content)}
+        # An assistant's earlier turns keep tags that it wrote itself, such as <think>.
+        self._in_replies, self._in_messages = _starts_of(control), _starts_of(control | markup)
+
+    def encode(self, prompt: Prompt) -> tuple[int, ...]:
+        """Text and token ids are taken as they are. Messages go through the chat template."""
+        if isinstance(prompt, str):
+            self._refuse_huge(prompt, "prompt")
+            return self._checked(self.tokenizer.encode(prompt), "prompt")
+        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
+            raise InvalidRequest("prompt must be text, a list of messages or token ids", "prompt")
+        if prompt and isinstance(prompt[0], Mapping):
+            return self._checked(self._encode_chat(prompt), "messages")
+        return self._checked(prompt, "prompt")
+
+    def check_tokens(self, tokens: Sequence[Any], field: str) -> None:
+        for token in tokens:
+            whole = type(token) is int or (isinstance(token, Integral) and type(token) is not bool)
+            if not whole or not 0 <= int(token) < self._vocab_size:
+                raise InvalidRequest(
+                    f"{field} has the token id {token!r:.40}, but this model's ids are 0 to "
+                    f"{self._vocab_size - 1}; use the model's own tokenizer",
+                    field,
+                )
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        if self._format.chat_template is None:
+            raise InvalidRequest(
+                f"{self._name} has no chat template; use an instruction-tuned model, or send a "
+                "raw prompt (`mlxcel generate`, /v1/completions)",
+                "messages",
+            )
+        return ChatTemplate(self._format.chat_template, self._format.special_tokens, self._name)
+
+    def _encode_chat(self, messages: Sequence[Any]) -> list[int]:
+        for index, message in enumerate(messages):
+            _check_message(message, f"messages[{index}]")
+        rendered = self._template.render(messages)
+        self._refuse_huge(rendered, "messages")
+
+        taken = set(rendered)
+        breaker = next((chr(code) for code in _BREAKERS if chr(code) not in taken), None)
+        if breaker is None:
+            raise InvalidRequest("the messages use every private-use character", "messages")
+        guarded = [
+            _broken(m, self._in_replies if m["role"] == "assistant" else self._in_messages, breaker)
+            for m in messages
+        ]
+        if guarded == list(messages):
+            return self.tokenizer.encode_rendered(rendered)
+        return self.tokenizer.encode_rendered(self._template.render(guarded), breaker)
+
+    def _refuse_huge(self, text: str, field: str) -> None:
+        """Tokenizing megabytes takes seconds, and their length alone says that they cannot fit."""
+        if len(text) > 16 * self._context_length:
+            least = len(text) // self.tokenizer.longest_piece
+            if least >= self._context_length:
+                raise self._too_long(f"at least {least}", field)
+
+    def _checked(self, tokens: Sequence[Any], field: str) -> tuple[int, ...]:
+        if not tokens:
+            raise InvalidRequest("the prompt is empty; give at least one token", field)
+        if len(tokens) >= self._context_length:
+            raise self._too_long(str(len(tokens)), field)
+        self.check_tokens(tokens, field)
+        return tuple(map(int, tokens))
+
+    def _too_long(self, size: str, field: str) -> InvalidRequest:
+        return InvalidRequest(
+            f"the prompt is {size} tokens, but the context holds {self._context_length} with the "
+            "reply; shorten the prompt, or raise --ctx-size if the model allows more",
+            field,
+            "context_length_exceeded",
+        )
+
+
+def _check_message(message: Any, field: str) -> None:
+    if not isinstance(message, Mapping) or message.get("role") not in ROLES:
+        raise InvalidRequest(f"{field} needs a role, one of {', '.join(ROLES)}", f"{field}.role")
+    if not isinstance(message.get("content"), str):
+        raise InvalidRequest(f"{field} needs text as its content", f"{field}.content")
+
+
+def _starts_of(tokens: set[str]) -> re.Pattern[str]:
+    """Matches the first character of any of the tokens, even where they overlap."""
+    longer = [re.escape(token) for token in tokens if len(token) > 1]
+    return re.compile(f"(?={'|'.join(longer) or '(?!)'}).", re.DOTALL)
+
+
+def _broken(value: Any, starts: re.Pattern[str], breaker: str) -> Any:
+    if isinstance(value, str):
+        return starts.sub(lambda match: match[0] + breaker, value)
+    if isinstance(value, Mapping):
+        return {_broken(k, starts, breaker): _broken(v, starts, breaker) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_broken(item, starts, breaker) for item in value]
+    return value

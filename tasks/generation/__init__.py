@@ -1,0 +1,1 @@
+"""The generation engine: many sequences through one decoder, a step at a time."""

@@ -1,0 +1,109 @@
+"""Continuous batching: requests join and leave between steps.
+
+Any thread may submit or cancel. Everything else happens on the device's executor thread.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from mlxcel.core import EngineFailed, MlxcelError
+from mlxcel.core.executor import Executor
+from mlxcel.core.step import Floats
+from mlxcel.tasks.generation.reply import Reply, Request, Vocabulary
+from mlxcel.tasks.generation.results import Delta
+from mlxcel.tasks.generation.runner import Runner
+from mlxcel.tasks.generation.scheduler import Chunk, Scheduler, Sequence
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, runner: Runner, vocabulary: Vocabulary, executor: Executor) -> None:
+        self.runner = runner
+        self.scheduler = Scheduler(runner.pages, runner.page_size)
+        self.failure: str | None = None
+        """Why the engine died, if it has."""
+        self._vocabulary, self._executor = vocabulary, executor
+        self._replies: dict[Sequence, Reply] = {}
+        self._arrivals: list[Reply] = []
+        self._lock = threading.Lock()  # for arrivals and the failure
+
+    def submit(self, request: Request, deliver: Callable[[Delta | Exception], None]) -> Reply:
+        """`deliver` gets deltas, of which the last has the completion, or else an error.
+
+        It is called on the executor's thread, and must not block.
+        """
+        reply = Reply(request, self._vocabulary, deliver)
+        with self._lock:
+            if self.failure:
+                raise EngineFailed(self.failure)
+            self._arrivals.append(reply)
+        self._executor.wake(self)
+        return reply
+
+    def cancel(self, reply: Reply) -> None:
+        """Its pages are freed before the next step. A finished reply is left alone."""
+        reply.cancelled = True
+
+    def advance(self) -> bool:
+        for reply in self._take_arrivals():
+            self._replies[reply.sequence] = reply
+            self.scheduler.add(reply.sequence)
+        for reply in [reply for reply in self._replies.values() if reply.cancelled]:
+            self._retire(reply)
+
+        if chunks := self.scheduler.schedule():
+            started = time.perf_counter()
+            logits = self.runner.run(chunks)
+            for chunk in chunks:
+                reply = self._replies[chunk.sequence]
+                reply.started = reply.started or started
+                self._digest(reply, chunk, logits[: len(chunk.outputs)])
+                logits = logits[len(chunk.outputs) :]
+        return bool(self._replies)
+
+    def fail(self, error: BaseException) -> None:
+        """A step broke, so the cache cannot be trusted. Nobody is left waiting."""
+        with self._lock:
+            self.failure = f"generation stopped ({error!r}); restart, or load the model again"
+        for reply in [*self._replies.values(), *self._take_arrivals()]:
+            _report(reply, EngineFailed(self.failure))
+        self._replies.clear()
+
+    def _take_arrivals(self) -> list[Reply]:
+        with self._lock:
+            arrivals, self._arrivals = self._arrivals, []
+        return arrivals
+
+    def _digest(self, reply: Reply, chunk: Chunk, logits: Floats) -> None:
+        self.scheduler.commit(chunk)
+        try:
+            for position, row in zip(chunk.outputs, logits, strict=True):
+                reply.accept(position, row)
+        except Exception as error:  # this request's own fault: the others go on
+            self._retire(reply, error)
+        else:
+            if reply.finish_reason:
+                self._retire(reply)
+
+    def _retire(self, reply: Reply, error: Exception | None = None) -> None:
+        kv_bytes = len(reply.sequence.pages) * self.runner.page_bytes
+        self.scheduler.remove(reply.sequence)
+        del self._replies[reply.sequence]
+        if error is None:
+            try:
+                return reply.finish(kv_bytes)
+            except Exception as late_error:
+                error = late_error
+        if not isinstance(error, MlxcelError):
+            log.error("a request failed", exc_info=error)
+            error = EngineFailed(f"the request failed: {error!r}")
+        _report(reply, error)
+
+
+def _report(reply: Reply, error: Exception) -> None:
+    with suppress(Exception):  # its listener may be the very thing that broke
+        reply.deliver(error)

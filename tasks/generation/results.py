@@ -1,0 +1,61 @@
+"""What a request gets back."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """By the model's own distribution, before bias, penalties and temperature."""
+
+    token: int
+    piece: bytes
+    """May be part of a character."""
+    logprob: float
+    top: tuple["TokenLogprob", ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    prompt_tokens: int
+    reused_tokens: int
+    generated_tokens: int
+    first_token_seconds: float
+    """From submission, so time in the queue counts."""
+    prefill_seconds: float
+    decode_seconds: float
+    kv_bytes: int
+
+    @property
+    def prefill_rate(self) -> float:
+        """Tokens a second, of those that had to be computed."""
+        computed = self.prompt_tokens - self.reused_tokens
+        return computed / self.prefill_seconds if self.prefill_seconds else 0.0
+
+    @property
+    def decode_rate(self) -> float:
+        """Tokens a second. The first came with the prefill."""
+        return (self.generated_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    text: str
+    tokens: tuple[int, ...]
+    """All that were generated, including an end token or those of a stop string."""
+    finish_reason: FinishReason
+    logprobs: tuple[TokenLogprob, ...]
+    prompt_logprobs: tuple[TokenLogprob, ...]
+    """For each token of the prompt but the first."""
+    stats: Stats
+
+
+@dataclass(frozen=True)
+class Delta:
+    """The next piece of a reply. The last one of a stream has the whole `completion`."""
+
+    text: str
+    logprobs: tuple[TokenLogprob, ...] = ()
+    completion: Completion | None = None

@@ -1,0 +1,48 @@
+"""Turns a reply's bytes into text that is safe to show at once."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class TextStream:
+    """Holds back half a character, and anything that could turn out to begin a stop string."""
+
+    def __init__(self, stop: Sequence[str] = ()) -> None:
+        # Bytes that never become a character are dropped, as when the reply is cut inside one.
+        self._decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+        self._stop = stop
+        self._held = ""
+        self.stopped = False
+        self.decoded = 0
+        """Characters so far, held or not."""
+        self.released = 0
+
+    def push(self, piece: bytes) -> str:
+        new = self._decoder.decode(piece)
+        self.decoded += len(new)
+        text = self._held + new
+
+        # The string that is completed first wins, so the cut does not depend on token borders.
+        matches = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
+        if matches:
+            self.stopped = True
+            return self._release(text[: min(matches)[1]], "")
+        safe = min((_unfinished(text, stop) for stop in self._stop), default=len(text))
+        return self._release(text[:safe], text[safe:])
+
+    def flush(self) -> str:
+        """The reply has ended, so what was held is no stop string."""
+        return self._release(self._held, "")
+
+    def _release(self, text: str, held: str) -> str:
+        self._held = held
+        self.released += len(text)
+        return text
+
+
+def _unfinished(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that begins `stop` starts."""
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)

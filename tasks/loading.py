@@ -1,0 +1,47 @@
+"""From a model's name to its pipeline."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from mlxcel.core import DoesNotFit, registry
+from mlxcel.core.checkpoint.opening import open_checkpoint
+from mlxcel.core.hub.locate import locate
+from mlxcel.tasks.planning import LoadOptions, Plan
+
+
+def load(model: str | os.PathLike[str] | None = None, **options: Any) -> Any:
+    """Load a path, a .gguf file, `owner/name` or `owner/name:QUANT`, fetching it if need be.
+
+    With no model, load the default chat model. `options` are the fields of `LoadOptions`.
+    """
+    settings = LoadOptions(**options)
+    return load_planned(find_and_plan(model, settings))
+
+
+def default_model(task: str = "chat") -> str:
+    return registry.installed().tasks[task].default_model
+
+
+def find_and_plan(model: str | os.PathLike[str] | None, options: LoadOptions) -> Plan:
+    registry.installed().backend(options.backend)  # a mistake here should not wait for a download
+    return plan(*locate(default_model() if model is None else model), options)
+
+
+def plan(name: str, path: Path, options: LoadOptions) -> Plan:
+    plugins = registry.installed()
+    checkpoint = open_checkpoint(path)
+    family = plugins.family_of(checkpoint)
+    backend = plugins.backend(options.backend)
+    made: Plan = plugins.task_of(family).plan(name, checkpoint, family, backend, options)
+    return made
+
+
+def load_planned(planned: Plan) -> Any:
+    try:
+        return planned.load()
+    except MemoryError:
+        raise DoesNotFit(
+            f"the system refused the memory for {planned.name}; free some, lower --ctx-size or "
+            "--kv-cache-budget, or use --quantization int4"
+        ) from None
