@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml $(shell find backends/cpu/kernels -type f)
 .PHONY: run install test test-full lint bench
 
 run: install
-	$(BIN)/mlxcel serve $(ARGS)
+	$(BIN)/mlxcel serve -m default $(ARGS)
 
 install: $(VENV)/.installed
 

@@ -1,32 +1,41 @@
 """The contracts between families, back ends and tasks. A plugin needs nothing else."""
 
-from mlxcel.core.checkpoint.base import Checkpoint
-from mlxcel.core.config import Config
-from mlxcel.core.errors import (
-    CheckpointError,
-    DoesNotFit,
-    EngineFailed,
-    InvalidRequest,
-    MlxcelError,
-    ModelNotFound,
-    Unsupported,
-)
-from mlxcel.core.ops import (
-    Activation,
-    Decoder,
-    Matrix,
-    Ops,
-    Packer,
-    PagedKV,
-    Rotary,
-    State,
-    Storage,
-    Tensor,
-    Vector,
-)
-from mlxcel.core.plugins import Backend, Family, Task, deferred, hookimpl
-from mlxcel.core.step import Step
-from mlxcel.core.weights import DType, Weight
+from typing import TYPE_CHECKING
+
+from mlxcel.core.lazy import exports
+
+if TYPE_CHECKING:
+    from mlxcel.core.checkpoint.base import Checkpoint
+    from mlxcel.core.config import Config
+    from mlxcel.core.errors import (
+        CheckpointError,
+        DoesNotFit,
+        EngineFailed,
+        InvalidRequest,
+        MlxcelError,
+        ModelNotFound,
+        Unsupported,
+    )
+    from mlxcel.core.ops import (
+        Activation,
+        Decoder,
+        Matrix,
+        Ops,
+        Packer,
+        PagedKV,
+        Rotary,
+        State,
+        Storage,
+        Tensor,
+        Vector,
+    )
+    from mlxcel.core.plugins import Backend, Family, Task, deferred, hookimpl
+    from mlxcel.core.step import Step
+    from mlxcel.core.weights import DType, Weight
+else:
+    __getattr__ = exports(
+        __name__, ["errors", "plugins", "config", "step", "weights", "ops", "checkpoint.base"]
+    )
 
 __all__ = [
     "Activation",

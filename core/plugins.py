@@ -4,15 +4,18 @@ A plugin is a module named in the `mlxcel` entry-point group. Its hooks run at e
 they only describe things. The code behind a description is imported when a model loads.
 """
 
+from __future__ import annotations
+
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
-from mlxcel.core.checkpoint.base import Checkpoint
-from mlxcel.core.ops import Ops, Packer
+if TYPE_CHECKING:
+    from mlxcel.core.checkpoint.base import Checkpoint
+    from mlxcel.core.ops import Ops, Packer
 
 hookspec = pluggy.HookspecMarker("mlxcel")
 hookimpl = pluggy.HookimplMarker("mlxcel")

@@ -20,7 +20,7 @@ class ModelPool(Generic[T]):
         """Returns at once. A load that failed is tried again by the next caller."""
         with self._lock:
             if path not in self._models:
-                self._models[path] = model = Future()
+                model = self._models[path] = Future[T]()
                 model.set_running_or_notify_cancel()  # one caller giving up cannot cancel it
                 threading.Thread(target=self._fill, args=(model, name, path)).start()
             return self._models[path]

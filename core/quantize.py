@@ -67,7 +67,7 @@ class Quantizing:
 
 
 def _int8_blocks(groups: Floats) -> Bytes:
-    scale = _fold(np.maximum, np.abs(groups)) / 127
+    scale = _fold(np.maximum, np.abs(groups)) / np.float32(127)
     codes = np.rint(groups * _inverse(scale)).astype(np.int8)
     return np.hstack([_half(scale), codes.view(np.uint8)])
 

@@ -4,14 +4,16 @@ import functools
 import logging
 from collections.abc import Iterable
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
 from mlxcel.core import plugins
-from mlxcel.core.checkpoint.base import Checkpoint
 from mlxcel.core.errors import Unsupported
 from mlxcel.core.plugins import Backend, Family, Task
+
+if TYPE_CHECKING:
+    from mlxcel.core.checkpoint.base import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,7 @@ class Registry:
             _extended(self.tasks, Task, manager.hook.mlxcel_tasks),
         )
 
-    def family_of(self, checkpoint: Checkpoint) -> Family:
+    def family_of(self, checkpoint: "Checkpoint") -> Family:
         by_architecture = {
             name: family
             for family in self.families.values()

@@ -1,0 +1,1 @@
+"""The HTTP server. Each protocol only translates to and from the tasks."""

@@ -9,23 +9,26 @@ from mlxcel.core.checkpoint.opening import open_checkpoint
 from mlxcel.core.hub.locate import locate
 from mlxcel.tasks.planning import LoadOptions, Plan
 
+DEFAULT = "default"
+"""Stands for the task's default model, wherever a model is named."""
 
-def load(model: str | os.PathLike[str] | None = None, **options: Any) -> Any:
+
+def load(model: str | os.PathLike[str] = DEFAULT, **options: Any) -> Any:
     """Load a path, a .gguf file, `owner/name` or `owner/name:QUANT`, fetching it if need be.
 
     With no model, load the default chat model. `options` are the fields of `LoadOptions`.
     """
     settings = LoadOptions(**options)
-    return load_planned(find_and_plan(model, settings))
+    return load_planned(plan(*resolve(model, settings), settings))
 
 
 def default_model(task: str = "chat") -> str:
     return registry.installed().tasks[task].default_model
 
 
-def find_and_plan(model: str | os.PathLike[str] | None, options: LoadOptions) -> Plan:
+def resolve(model: str | os.PathLike[str], options: LoadOptions) -> tuple[str, Path]:
     registry.installed().backend(options.backend)  # a mistake here should not wait for a download
-    return plan(*locate(default_model() if model is None else model), options)
+    return locate(default_model() if model == DEFAULT else model)
 
 
 def plan(name: str, path: Path, options: LoadOptions) -> Plan:

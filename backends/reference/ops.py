@@ -23,11 +23,13 @@ class Cache:
 
 
 def silu(x: Floats) -> Floats:
-    return x * (1 + np.tanh(x / 2)) / 2  # x * sigmoid(x), in a form that cannot overflow
+    sigmoid: Floats = (1 + np.tanh(x / 2)) / 2  # a form that cannot overflow
+    return x * sigmoid
 
 
 def gelu_tanh(x: Floats) -> Floats:
-    return x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
+    gate: Floats = (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
+    return x * gate
 
 
 def softmax(x: Floats) -> Floats:

@@ -88,9 +88,8 @@ class ChatPlan:
             needed = self._pages_for(options.ctx_size or 1)
             if pages < needed:
                 raise InvalidRequest(
-                    f"--kv-cache-budget is {format_size(budget)}, but {needed * self._ops.page_size}"
-                    f" tokens take {format_size(needed * self._page_bytes)}; raise it, or lower "
-                    "--ctx-size",
+                    f"--kv-cache-budget is {format_size(budget)}, but the context needs at least "
+                    f"{format_size(needed * self._page_bytes)}; raise it, or lower --ctx-size",
                     "kv_cache_budget",
                 )
             least = replace(least, kv_bytes_total=pages * self._page_bytes)

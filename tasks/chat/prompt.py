@@ -51,7 +51,7 @@ class PromptEncoder:
 
     def check_tokens(self, tokens: Sequence[Any], field: str) -> None:
         for token in tokens:
-            whole = type(token) is int or (isinstance(token, Integral) and type(token) is not bool)
+            whole = isinstance(token, int | Integral) and not isinstance(token, bool)
             if not whole or not 0 <= int(token) < self._vocab_size:
                 raise InvalidRequest(
                     f"{field} has the token id {token!r:.40}, but this model's ids are 0 to "

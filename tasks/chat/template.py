@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from mlxcel.core import CheckpointError, InvalidRequest
 
@@ -37,7 +38,8 @@ class ChatTemplate:
             tree = sandbox.parse(source)
             for loop in list(tree.find_all(nodes.For)):
                 loop.iter = nodes.Filter(loop.iter, "watched", [], [], None, None)
-            self._template = sandbox.from_string(tree.set_lineno(1).set_environment(sandbox))
+            tree.set_lineno(1).set_environment(sandbox)
+            self._template = sandbox.from_string(tree)
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             raise self._broken(f"is not valid Jinja ({error})") from None
 

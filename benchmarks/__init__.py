@@ -1,0 +1,1 @@
+"""Speed beside peers. Run from the repository root, with nothing else running."""

@@ -1,0 +1,65 @@
+"""Flags that several commands share."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Context, Option
+
+from mlxcel.core import InvalidRequest
+from mlxcel.core.sizes import parse_size
+
+if TYPE_CHECKING:
+    from mlxcel.tasks import LoadOptions, Plan
+
+_MODEL = "A folder, a .gguf file, owner/name or owner/name:QUANT."
+
+
+def use_store(folder: Path | None) -> None:
+    if folder:
+        os.environ["MLXCEL_MODELS_DIR"] = str(folder)
+
+
+ModelArgument = Annotated[str | None, Argument(metavar="[MODEL]", help=_MODEL)]
+Model = Annotated[str | None, Option("-m", "--model", help=_MODEL)]
+Backend = Annotated[str, Option(help="auto, cpu, reference, or a plugin's.")]
+Threads = Annotated[int | None, Option(help="Default: one for each available core.")]
+CtxSize = Annotated[
+    int, Option("-c", "--ctx-size", min=0, help="Most tokens in a sequence. 0: the model's own.")
+]
+KvCacheBudget = Annotated[str, Option(help="Memory for the KV cache, such as 2GB.")]
+Quantization = Annotated[str | None, Option(help="Quantize at load: int8 or int4.")]
+QuantGroupSize = Annotated[int | None, Option(help="Weights that share a scale. Default: 32.")]
+Force = Annotated[bool, Option("--force", help="Load even if the model seems not to fit.")]
+ModelsDir = Annotated[Path | None, Option(callback=use_store, help="The store of fetched models.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def load_options(context: Context) -> "LoadOptions":
+    """From whichever of the flags above the running command has."""
+    from mlxcel.tasks import LoadOptions
+
+    given = context.params
+    budget = given.get("kv_cache_budget", "auto")
+    return LoadOptions(
+        backend=given["backend"],
+        threads=given.get("threads"),
+        ctx_size=given.get("ctx_size") or None,
+        kv_cache_budget=None if budget == "auto" else parse_size(budget, "--kv-cache-budget"),
+        quantization=given["quantization"],
+        quant_group_size=given["quant_group_size"],
+        force=given.get("force", False),
+    )
+
+
+def planned_model(context: Context) -> "Plan":
+    """The model of -m or of the argument, fetched and checked but not loaded."""
+    from mlxcel.tasks.loading import DEFAULT, plan, resolve
+
+    names = {context.params["name"], context.params["model"]} - {None}
+    if len(names) > 1:
+        raise InvalidRequest(
+            f"{' and '.join(map(repr, sorted(names)))} are both given as the model; name one"
+        )
+    options = load_options(context)
+    return plan(*resolve(names.pop() if names else DEFAULT, options), options)

@@ -1,0 +1,96 @@
+"""mlxcel generate, run and chat"""
+
+import sys
+from typing import Annotated
+
+from typer import Context, Option
+
+from mlxcel.cli import flags
+from mlxcel.core import InvalidRequest
+
+RUN_HELP = """Chat with a model. With -p, answer once.
+
+Example: mlxcel run HuggingFaceTB/SmolLM2-135M-Instruct"""
+
+
+def generate(
+    context: Context,
+    name: flags.ModelArgument = None,
+    model: flags.Model = None,
+    prompt: Annotated[str | None, Option("-p", "--prompt", help="The prompt; - for stdin.")] = None,
+    max_tokens: Annotated[
+        int, Option("-n", "--max-tokens", min=-1, help="Most tokens in a reply. -1: no limit.")
+    ] = -1,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    raw: Annotated[
+        bool, Option("--no-chat-template", help="Continue the prompt as plain text.")
+    ] = False,
+    temperature: Annotated[
+        float | None, Option("-t", "--temp", help="Default: the checkpoint's, or else 0 (greedy).")
+    ] = None,
+    top_k: Annotated[int | None, Option(help="Draw from this many tokens. 0: all.")] = None,
+    top_p: Annotated[float | None, Option(help="Draw from this much probability.")] = None,
+    min_p: Annotated[float | None, Option(help="Least probability, relative to the best.")] = None,
+    repetition_penalty: Annotated[float | None, Option(help="1: none.")] = None,
+    presence_penalty: Annotated[float | None, Option(help="0: none.")] = None,
+    frequency_penalty: Annotated[float | None, Option(help="0: none.")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End before this text. Repeatable.")] = None,
+    backend: flags.Backend = "auto",
+    threads: flags.Threads = None,
+    ctx_size: flags.CtxSize = 0,
+    kv_cache_budget: flags.KvCacheBudget = "auto",
+    quantization: flags.Quantization = None,
+    quant_group_size: flags.QuantGroupSize = None,
+    estimate_memory: Annotated[
+        bool, Option("--estimate-memory", help="Show the memory needed, before loading.")
+    ] = False,
+    force: flags.Force = False,
+    models_dir: flags.ModelsDir = None,
+) -> None:
+    """Answer one prompt, from -p or stdin. With neither, chat.
+
+    Example: mlxcel generate -p "Name three rivers." -n 64
+    """
+    from mlxcel.cli import inspect, talk
+    from mlxcel.tasks import Options
+    from mlxcel.tasks.loading import load_planned
+
+    options = Options(
+        max_tokens=None if max_tokens == -1 else max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        seed=seed,
+        stop=stop or (),
+    )
+    if raw and system:
+        raise InvalidRequest("--system needs the chat template; drop --no-chat-template")
+    piped = context.info_name in ("generate", "gen") and not sys.stdin.isatty()
+    if prompt == "-" or (prompt is None and piped):
+        prompt = _read_stdin()
+    if prompt == "":
+        raise InvalidRequest("the prompt is empty; give one with -p or on stdin")
+
+    plan = flags.planned_model(context)
+    if estimate_memory:
+        inspect.note_estimate(plan.estimate(ctx_size or None))
+    speaker = talk.Speaker(load_planned(plan), options, system, raw)
+    if prompt is None:
+        speaker.chat()
+    else:
+        speaker.reply(prompt)
+
+
+def _read_stdin() -> str:
+    """The newline that ends a file, or that `echo` adds, is no part of the prompt."""
+    sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)  # type: ignore[union-attr]
+    try:
+        text: str = sys.stdin.read()
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(f"stdin is not UTF-8 text ({error}); save it as UTF-8") from None
+    return text.removesuffix("\n")

@@ -1,0 +1,97 @@
+"""mlxcel inspect"""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Context, Option
+
+from mlxcel.cli import flags
+from mlxcel.cli.output import note, print_json, print_table
+from mlxcel.core.sizes import format_size
+
+if TYPE_CHECKING:
+    from mlxcel.tasks import MemoryEstimate, Plan
+
+
+def inspect(
+    context: Context,
+    name: flags.ModelArgument = None,
+    model: flags.Model = None,
+    tokens: Annotated[
+        int | None,
+        Option(
+            "-n", "--tokens", min=1, help="In each sequence. Default: 8192, if the model allows."
+        ),
+    ] = None,
+    batch: Annotated[int, Option(min=1, help="Sequences at once.")] = 1,
+    backend: flags.Backend = "auto",
+    quantization: flags.Quantization = None,
+    quant_group_size: flags.QuantGroupSize = None,
+    as_json: flags.Json = False,
+    models_dir: flags.ModelsDir = None,
+) -> None:
+    """Show what a model holds, and whether it fits in memory.
+
+    Example: mlxcel inspect -m model.gguf -n 4096 --batch 4
+    """
+    plan = flags.planned_model(context)
+    estimate, types = plan.estimate(tokens, batch), _types(plan)
+    facts = {
+        "model": plan.name,
+        "path": str(plan.checkpoint.path),
+        "family": plan.family.name,
+        "backend": plan.backend.name,
+        "parameters": sum(w.stored.rows * w.stored.columns for w in plan.weights),
+        "context_length": plan.context_length,
+    }
+    if as_json:
+        verdict = {"total_bytes": estimate.total_bytes, "fits": estimate.fits}
+        print_json(facts | {"weight_types": types} | asdict(estimate) | verdict)
+        return
+
+    rows = [
+        (key.replace("_", " "), f"{v:,}" if isinstance(v, int) else str(v))
+        for key, v in facts.items()
+    ]
+    for kind in types:
+        change = f", {kind['change']} to {kind['held_as']}" if kind["change"] else ""
+        size = format_size(kind["bytes"])
+        rows.append(
+            (f"{kind['stored_as']} weights", f"{size} in {kind['tensors']} tensors{change}")
+        )
+    print_table([*rows, ("", ""), *_memory_rows(estimate)])
+
+
+def note_estimate(estimate: "MemoryEstimate") -> None:
+    note("; ".join(f"{label} {value}" for label, value in _memory_rows(estimate)))
+
+
+def _types(plan: "Plan") -> list[dict[str, Any]]:
+    groups: dict[tuple[str, str, bool], list[int]] = {}
+    for weight in plan.weights:
+        key = weight.stored.dtype.name, weight.held.dtype, weight.quantized
+        groups.setdefault(key, []).append(weight.held.nbytes)
+    return [
+        {
+            "stored_as": stored,
+            "held_as": held,
+            "change": "quantized" if quantized else "widened" if held != stored else None,
+            "tensors": len(sizes),
+            "bytes": sum(sizes),
+        }
+        for (stored, held, quantized), sizes in sorted(groups.items(), key=lambda g: -sum(g[1]))
+    ]
+
+
+def _memory_rows(estimate: "MemoryEstimate") -> list[tuple[str, str]]:
+    shape = f"for {estimate.batch} x {estimate.tokens} tokens"
+    advice = "no: try --quantization int4, fewer tokens or a smaller model"
+    return [
+        ("weights", format_size(estimate.weights_bytes)),
+        ("KV cache", f"{format_size(estimate.kv_bytes_total)} {shape}"),
+        ("activations", format_size(estimate.activation_bytes)),
+        ("headroom", format_size(estimate.headroom_bytes)),
+        ("total", format_size(estimate.total_bytes)),
+        ("available", format_size(estimate.budget_bytes)),
+        ("fits", "yes" if estimate.fits else advice),
+    ]

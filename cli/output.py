@@ -1,0 +1,22 @@
+"""Results go to stdout. Progress, statistics and errors go to stderr."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+
+def note(line: str) -> None:
+    """One line, whatever it quotes."""
+    print("".join(c if c.isprintable() else " " for c in line), file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Never cut or wrapped, so that a name can be copied from it."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

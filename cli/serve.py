@@ -1,0 +1,87 @@
+"""mlxcel serve, also installed as mlxcel-server"""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Context, Option
+
+from mlxcel.cli import flags
+from mlxcel.core import InvalidRequest
+
+
+def serve(
+    context: Context,
+    model: flags.Model = None,
+    alias: Annotated[str | None, Option("-a", "--alias", help="The API's name for -m.")] = None,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0: any free port.")] = 8080,
+    api_key: Annotated[
+        list[str] | None, Option(help="Require one of these keys, separated by commas.")
+    ] = None,
+    api_key_file: Annotated[Path | None, Option(help="More keys, one on each line.")] = None,
+    allowed_origins: Annotated[
+        list[str] | None,
+        Option("--allowed-origins", "--cors-origins", help="Web pages that may call it, or *."),
+    ] = None,
+    allowed_hosts: Annotated[
+        list[str] | None, Option(help="Host names that it may be reached by, or *.")
+    ] = None,
+    backend: flags.Backend = "auto",
+    threads: flags.Threads = None,
+    ctx_size: flags.CtxSize = 0,
+    kv_cache_budget: flags.KvCacheBudget = "auto",
+    quantization: flags.Quantization = None,
+    quant_group_size: flags.QuantGroupSize = None,
+    force: flags.Force = False,
+    model_store_root: flags.ModelsDir = None,
+) -> None:
+    """Serve OpenAI's API for every model on disk.
+
+    Example: mlxcel serve -m HuggingFaceTB/SmolLM2-135M-Instruct --port 8080
+    """
+    from mlxcel.server import serving
+    from mlxcel.server.settings import Settings
+
+    if alias and model is None:
+        raise InvalidRequest("--alias renames the model of -m; give -m too")
+    keys = _items([os.environ.get("LLAMA_API_KEY", "")])
+    # A source of keys that turns out to be empty must not leave the server open.
+    if api_key is not None:
+        keys += _required(_items(api_key), "--api-key")
+    if api_key_file is not None:
+        keys += _required(_keys_in(api_key_file), str(api_key_file))
+    serving.serve(
+        Settings(
+            model=model,
+            alias=alias,
+            host=host,
+            port=port,
+            api_keys=keys,
+            allowed_origins=_items(allowed_origins or []),
+            allowed_hosts=_items(allowed_hosts or []),
+            load=flags.load_options(context),
+        )
+    )
+
+
+def _items(values: list[str]) -> tuple[str, ...]:
+    return tuple(filter(None, (item.strip() for value in values for item in value.split(","))))
+
+
+def _keys_in(path: Path) -> tuple[str, ...]:
+    try:
+        lines = [line.strip() for line in path.read_text("utf-8-sig").splitlines()]
+    except (OSError, UnicodeDecodeError) as error:
+        raise InvalidRequest(
+            f"cannot read {path} as UTF-8 text ({error}); check --api-key-file"
+        ) from None
+    return tuple(line for line in lines if line and not line.startswith("#"))
+
+
+def _required(keys: tuple[str, ...], source: str) -> tuple[str, ...]:
+    if not keys:
+        raise InvalidRequest(f"{source} holds no key; give one, or leave the flag out")
+    if not all(key.isprintable() for key in keys):
+        raise InvalidRequest(f"{source} has a key with control characters; save it as UTF-8 text")
+    return keys

@@ -1,0 +1,92 @@
+"""Shows replies in a terminal as they come, and keeps up a chat."""
+
+import re
+import sys
+from contextlib import closing, suppress
+
+from mlxcel.cli.output import note
+from mlxcel.core import InvalidRequest
+from mlxcel.core.sizes import format_size
+from mlxcel.tasks import ChatPipeline, Completion, Options
+
+_HELP = "/clear forgets the conversation, /bye or Ctrl-D leaves, Ctrl-C stops a reply."
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Speaker:
+    def __init__(
+        self, model: ChatPipeline, options: Options, system: str | None, raw: bool
+    ) -> None:
+        if not isinstance(model, ChatPipeline):
+            raise InvalidRequest("that is not a chat model; `mlxcel arch` shows each family's task")
+        self._model, self._options = model, vars(options)
+        self._conversation = model.conversation(system, **self._options)
+        self._raw = raw or not (model.encoder.has_template or system)
+        if self._raw and not raw:
+            note(f"{model.name} has no chat template, so it will continue each prompt as text.")
+
+    def reply(self, prompt: str) -> None:
+        if self._raw:
+            deltas = self._model.stream(prompt, raw=True, **self._options)
+        else:
+            deltas = self._conversation.stream(prompt)
+        terminal, shown = sys.stdout.isatty(), False
+        try:
+            with closing(deltas):
+                for delta in deltas:
+                    # A model's text must not be able to send commands to the terminal.
+                    sys.stdout.write(_CONTROLS.sub("", delta.text) if terminal else delta.text)
+                    sys.stdout.flush()
+                    shown = True
+        finally:
+            if shown:  # a pipe gets the text alone, without even a closing newline
+                print(file=sys.stdout if terminal else sys.stderr, flush=True)
+        if delta.completion:
+            self._summarize(delta.completion)
+
+    def chat(self) -> None:
+        interactive = sys.stdin.isatty()
+        if interactive:
+            with suppress(ImportError):
+                import readline  # noqa: F401 (importing it gives input() editing and history)
+            note(f"{self._model.name} on {self._model.backend}")
+            note(_HELP)
+        while True:
+            try:
+                line = input(">>> " if interactive else "").removeprefix("\ufeff").strip()
+                if line.lower() in ("/bye", "/exit", "/quit"):
+                    return
+                self._handle(line)
+            except KeyboardInterrupt:
+                if not interactive:
+                    raise
+                note("")
+            except EOFError:
+                return note("") if interactive else None
+            except (InvalidRequest, UnicodeDecodeError) as error:
+                if not interactive:
+                    raise InvalidRequest(str(error)) from None
+                full = getattr(error, "code", None) == "context_length_exceeded"
+                note(f"error: {error}" + (", or /clear the conversation" if full else ""))
+
+    def _handle(self, line: str) -> None:
+        if line.lower() == "/clear":
+            self._conversation.clear()
+            note("The conversation is cleared.")
+        elif re.fullmatch(r"/[\w?]*", line):
+            note(_HELP if line in ("/?", "/help") else f"There is no command {line}. {_HELP}")
+        elif line:
+            self.reply(line)
+            if not sys.stdout.isatty():
+                print(flush=True)  # keeps the replies apart
+
+    def _summarize(self, completion: Completion) -> None:
+        s = completion.stats
+        if s.prompt_tokens + s.generated_tokens >= self._model.context_length:
+            note(f"The reply filled the context of {self._model.context_length} tokens.")
+        note(
+            f"[first token {s.first_token_seconds * 1000:.0f} ms"
+            f" | prefill {s.prompt_tokens - s.reused_tokens} tokens, {s.prefill_rate:.0f}/s"
+            f" | decode {s.generated_tokens} tokens, {s.decode_rate:.1f}/s"
+            f" | reused {s.reused_tokens} | KV {format_size(s.kv_bytes)}]"
+        )

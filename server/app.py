@@ -1,0 +1,53 @@
+"""The ASGI application."""
+
+from importlib.metadata import version
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from mlxcel.core import EngineFailed, MlxcelError
+from mlxcel.server.errors import error_response
+from mlxcel.server.guard import guarded
+from mlxcel.server.models import Models
+from mlxcel.server.openai import routes as openai
+from mlxcel.server.settings import Settings
+
+
+def create_app(settings: Settings, models: Models) -> ASGIApp:
+    app = Starlette(
+        routes=[
+            Route("/", _index),
+            Route("/health", _health),
+            Route("/v1/health", _health),
+            *openai.ROUTES,
+        ],
+        exception_handlers=dict.fromkeys(
+            [MlxcelError, HTTPException, ClientDisconnect, Exception], _answer_error
+        ),
+    )
+    app.state.models = models
+    return guarded(app, settings)
+
+
+async def _index(request: Request) -> Response:
+    paths = [route.path for route in request.app.routes if route.path.startswith("/v1/")]
+    return JSONResponse({"name": "mlxcel", "version": version("mlxcel"), "routes": paths})
+
+
+async def _health(request: Request) -> Response:
+    if failure := request.app.state.models.failure():
+        raise EngineFailed(failure)
+    return JSONResponse({"status": "ok"})
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=499)  # nobody will read it
+    if isinstance(error, HTTPException) and error.status_code in (404, 405):
+        problem = f"there is no route {request.method} {request.scope['path']}; GET / lists them"
+        error = HTTPException(error.status_code, problem, error.headers)
+    return error_response(error)

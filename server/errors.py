@@ -1,0 +1,51 @@
+"""Errors in OpenAI's shape."""
+
+import json
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from mlxcel.core import (
+    CheckpointError,
+    DoesNotFit,
+    EngineFailed,
+    InvalidRequest,
+    ModelNotFound,
+    Unsupported,
+)
+
+_KINDS: dict[type[Exception], tuple[int, str | None]] = {
+    InvalidRequest: (400, None),
+    ModelNotFound: (404, "model_not_found"),
+    CheckpointError: (422, "invalid_checkpoint"),
+    Unsupported: (422, "unsupported_model"),
+    EngineFailed: (503, "engine_failed"),
+    DoesNotFit: (507, "insufficient_memory"),
+}
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The status and the body."""
+    message, field = "the server failed unexpectedly; its log has the details", None
+    status, code = 500, None
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    for kind, answer in _KINDS.items():
+        if isinstance(error, kind):
+            message, (status, code) = str(error), answer
+    if isinstance(error, InvalidRequest):
+        field, code = error.field, error.code
+
+    body: dict[str, Any] = {"message": message, "param": field, "code": code}
+    body["type"] = "invalid_request_error" if status < 500 else "server_error"
+    if status == 401:
+        body |= {"type": "authentication_error", "code": 401}
+    return status, {"error": body}
+
+
+def error_response(error: Exception) -> Response:
+    status, body = describe(error)
+    headers = error.headers if isinstance(error, HTTPException) else None
+    # Escaped to ASCII, since a message may quote input that is not valid Unicode.
+    return Response(json.dumps(body), status, headers, "application/json")

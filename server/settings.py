@@ -1,0 +1,33 @@
+"""How a server is set up, and the limits that it enforces."""
+
+from dataclasses import dataclass, field
+
+from mlxcel.tasks import LoadOptions, Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    body_bytes: int = 16 << 20
+    choices: int = 128
+    """Prompts times `n`, in one request."""
+    stop_strings: int = 32
+    stop_characters: int = 1024
+    top_logprobs: int = 20
+
+
+LIMITS = Limits()
+
+SAMPLING_FALLBACK = Options(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
+"""For each setting that neither the request nor the checkpoint gives."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: str | None = None
+    alias: str | None = None
+    host: str = "127.0.0.1"
+    port: int = 8080
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+    load: LoadOptions = field(default_factory=LoadOptions)

@@ -1,0 +1,103 @@
+"""Reading requests and writing event streams, for a client that may hang up at any time."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import aclosing, suppress
+from typing import Any, TypeVar
+
+import pydantic
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from mlxcel.core import InvalidRequest, MlxcelError
+from mlxcel.server.errors import describe
+from mlxcel.server.settings import LIMITS
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Body = TypeVar("Body", bound=pydantic.BaseModel)
+
+
+async def read_body(request: Request, schema: type[Body]) -> Body:
+    data = bytearray()
+    declared = int(request.headers.get("content-length", 0))
+    async for part in request.stream():
+        data += part
+        if max(declared, len(data)) > LIMITS.body_bytes:
+            raise HTTPException(413, f"the body is over {LIMITS.body_bytes >> 20} MiB; send less")
+    return await asyncio.to_thread(_parse, bytes(data), schema)
+
+
+def _parse(data: bytes, schema: type[Body]) -> Body:
+    try:
+        values = json.loads(data)  # given bytes, it handles a BOM and UTF-16
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"the body is not valid JSON ({error}); send a JSON object") from None
+    if not isinstance(values, dict):
+        raise InvalidRequest(f"the body must be a JSON object, not {values!r:.40}")
+    try:
+        return schema.model_validate(values)
+    except pydantic.ValidationError as errors:
+        first = errors.errors()[0]
+        path = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
+        field = "".join(path).removeprefix(".")
+        if first["type"] == "missing":
+            raise InvalidRequest(f"{field} is required; add it to the body", field) from None
+        problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if first["type"] == "model_type":  # pydantic would name our class
+            problem = "should be an object"
+        raise InvalidRequest(f"{field} {problem}, not {first['input']!r:.60}", field) from None
+
+
+async def until_disconnect(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+    """Do the work, but cancel it if the client leaves. The body must have been read."""
+
+    async def leaving() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(leaving())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        watching.cancel()
+
+
+class EventStream(Response):
+    """Server-sent events: a JSON object each, then [DONE]. A failure is the last event."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, events: AsyncGenerator[dict[str, Any], None]) -> None:
+        self._events = events
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            await until_disconnect(receive, self._send_all(send))
+
+    async def _send_all(self, send: Send) -> None:
+        async def write(data: str, more: bool = True) -> None:
+            body = f"data: {data}\n\n".encode()
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        try:
+            async with aclosing(self._events):
+                async for event in self._events:
+                    await write(json.dumps(event, separators=(",", ":")))
+        except Exception as error:
+            if not isinstance(error, MlxcelError):
+                log.exception("a stream failed")
+            await write(json.dumps(describe(error)[1]), more=False)
+        else:
+            await write("[DONE]", more=False)
