@@ -1,5 +1,5 @@
 // How fast some threads can read memory: bandwidth THREADS prints bytes a second.
-// It tries one, two and four streams for each thread, and reports the best.
+// It tries several numbers of streams and two kinds of prefetch, and reports the best.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -15,14 +15,14 @@ using Line = uint64_t __attribute__((vector_size(32)));
 constexpr size_t kBytes = size_t(1) << 30;  // far larger than any cache
 volatile uint64_t sink;
 
-template <int Streams>
+template <int Streams, int Locality>
 void read_all(const Line* data, size_t count) {
   const size_t length = count / Streams / 2 * 2;
   Line sum{};
   for (size_t i = 0; i < length; i += 2) {
     for (int s = 0; s < Streams; ++s) {
       const Line* at = data + s * length + i;
-      __builtin_prefetch(at + 32);
+      __builtin_prefetch(at + 80, 0, Locality);
       sum += at[0] ^ at[1];
     }
   }
@@ -40,8 +40,8 @@ int main(int argc, char** argv) {
 
   const size_t share = kBytes / sizeof(Line) / threads;
   double best = 0;
-  for (auto read : {read_all<1>, read_all<2>, read_all<4>}) {
-    constexpr int kPasses = 4;
+  for (auto read : {read_all<1, 2>, read_all<2, 2>, read_all<4, 2>, read_all<1, 3>, read_all<2, 3>}) {
+    constexpr int kPasses = 3;
     const auto started = std::chrono::steady_clock::now();
     std::vector<std::thread> team;
     for (int t = 0; t < threads; ++t) {

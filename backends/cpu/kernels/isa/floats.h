@@ -25,7 +25,7 @@ struct Column {
 
 struct FloatProduct {
   const uint8_t* panel;
-  const uint8_t* prefetch;  // as many bytes are fetched from here as are read from the panel
+  const uint8_t* ahead;  // as many bytes are fetched from here as are read from the panel
   int columns;
   const float* x;  // [tokens][x_stride]
   size_t x_stride;
@@ -44,7 +44,7 @@ static void multiply_tile(const FloatProduct& job, int first) {
     high[t] = job.accumulate ? load<F32>(out + t * job.out_stride + kLanes) : F32{};
   }
   for (size_t c = 0; c < size_t(job.columns); ++c) {
-    __builtin_prefetch(job.prefetch + c * Column<F>::kBytes);
+    prefetch(job.ahead + c * Column<F>::kBytes);
     const Column<F> column(job.panel + c * Column<F>::kBytes);
     UNROLL for (int t = 0; t < Tokens; ++t) {
       const F32 input = splat(x[t * job.x_stride + c]);
@@ -74,9 +74,9 @@ INLINE void multiply_tiles(const FloatProduct& job, int tokens) {
 
 template <Format F>
 static void multiply_floats(const PanelProduct& job) {
-  multiply_tiles<F>(
-      {job.panel, job.panel + 1024, job.columns, job.floats, job.stride, job.out, kPanelRows, false},
-      job.tokens);
+  multiply_tiles<F>({job.panel, job.panel + kPrefetchBytes, job.columns, job.floats, job.stride,
+                     job.out, kPanelRows, false},
+                    job.tokens);
 }
 
 template <Format F>

@@ -6,8 +6,6 @@
 
 namespace mlxcel::MLXCEL_ISA {
 
-constexpr int kPrefetchBytes = 1024;
-
 INLINE void quantize_chunk(const float* x, InputChunk& out) {
   F32 values[4];
   UNROLL for (int i = 0; i < 4; ++i) values[i] = load<F32>(x + i * kLanes);
@@ -122,7 +120,7 @@ INLINE void for_each_block(const uint8_t* at, int columns, int group, Visit visi
     const uint8_t* header = at;
     at += layout.header_bytes();
     for (const int end = index + per_group; index < end; ++index, at += layout.chunk_bytes()) {
-      UNROLL for (int i = 0; i < kBytes; i += 64) __builtin_prefetch(at + kPrefetchBytes + i);
+      UNROLL for (int i = 0; i < kBytes; i += 64) prefetch(at + kPrefetchBytes + i);
       UNROLL for (int half = 0; half < 2; ++half) visit(Block<F>(header, at, half), half, index);
     }
   }

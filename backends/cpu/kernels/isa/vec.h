@@ -35,6 +35,11 @@ INLINE V load(const void* from) {
   return value;
 }
 
+// Decoding waits on memory, so weights are asked for well before they are needed. They go to the
+// L2 cache, which can have more misses outstanding than L1.
+constexpr int kPrefetchBytes = 2560;
+INLINE void prefetch(const void* from) { __builtin_prefetch(from, 0, 2); }
+
 INLINE F32 splat(float x) { return F32{x, x, x, x, x, x, x, x}; }
 INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
 INLINE F32 magnitude(F32 x) { return F32(U32(x) & 0x7fffffff); }
