@@ -112,7 +112,8 @@ inline void q3_k(In in, int, Out out) {
   }
   for (int i = 0; i < 16; ++i) {
     const int low = in[96 + i % 8] >> (i / 8 * 4) & 15, high = in[104 + i % 4] >> (i / 4 * 2) & 3;
-    (i % 2 ? out.second : out.first)[i / 2] = uint8_t((low | high << 4) - 32);
+    uint8_t* subs = i % 2 ? out.second : out.first;
+    subs[i / 2] = uint8_t((low | high << 4) - 32);
   }
   out.scale = half_at(in + 108);
 }

@@ -1,0 +1,63 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support import SMOL
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_store(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLXCEL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        for name in ("MLXCEL_MODELS_DIR", "MLXCEL_DEFAULT_ORG", "LLAMA_API_KEY"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def smol_folder():
+    """SmolLM2-135M-Instruct, in the Hugging Face cache."""
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+@pytest.fixture(scope="session")
+def smol(smol_folder):
+    from mlxcel.tasks import load
+
+    return load(smol_folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A seeded checkpoint whose tokens are single bytes. Copy it before changing it."""
+    from tests.support.checkpoints import save_seeded
+
+    return save_seeded(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture
+def tiny_copy(tiny_folder, tmp_path):
+    import shutil
+
+    return shutil.copytree(tiny_folder, tmp_path / "tiny")
+
+
+@pytest.fixture
+def tiny(tiny_folder):
+    from mlxcel.tasks import load
+
+    return load(tiny_folder)
+
+
+@pytest.fixture(scope="session")
+def wikitext():
+    if not (folder := os.environ.get("MLXCEL_EVAL_DATA")):
+        pytest.skip("MLXCEL_EVAL_DATA is not set")
+    return (Path(folder) / "text" / "wikitext-2-raw-test.txt").read_text()

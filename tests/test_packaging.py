@@ -1,0 +1,59 @@
+"""Installed as users install it, into a new environment, and run outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.support import ROOT
+from tests.support.servers import server_process
+
+pytestmark = pytest.mark.slow
+
+
+def run(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """The working tree as a repository of its own, without anything that git ignores."""
+    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).exists():
+            (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, tmp_path / "source" / name)
+    author = "-c", "user.name=test", "-c", "user.email=test@example.com"
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "test"]):
+        run("git", *command, cwd=tmp_path / "source")
+    return tmp_path / "source"
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_copy_works_by_itself(source, tmp_path, tiny, tiny_folder, way):
+    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    scripts, target = tmp_path / "env/bin", f"git+file://{source}"
+    if way == "wheel":
+        run(scripts / "pip", "wheel", "--no-deps", "--wheel-dir", "dist", source, cwd=tmp_path)
+        (target,) = tmp_path.glob("dist/mlxcel-*.whl")
+        with zipfile.ZipFile(target) as wheel:
+            assert not [name for name in wheel.namelist() if name.endswith((".cpp", ".h"))]
+    run(scripts / "pip", "install", target, cwd=tmp_path)
+    shutil.rmtree(source)
+
+    installed = run(scripts / "pip", "freeze", cwd=tmp_path)
+    assert "torch" not in installed and "transformers" not in installed
+    expected = tiny.generate("Hi", max_tokens=8).text
+    command = [scripts / "mlxcel", "generate", "-m", tiny_folder, "-p", "Hi", "-n", "8"]
+    for backend in ("cpu", "reference"):
+        assert run(*command, "--backend", backend, cwd=tmp_path) == expected
+    with server_process(
+        scripts / "mlxcel-server", "-m", tiny_folder, "--port", "0", cwd=tmp_path
+    ) as served:
+        reply = served.sdk().chat.completions.create(
+            model="tiny", messages=[{"role": "user", "content": "Hi"}], max_tokens=8, temperature=0
+        )
+        assert reply.choices[0].message.content == expected
