@@ -69,6 +69,8 @@ def download(
                     )
             if staging != target:
                 _publish(files, staging, target)
+                if not include and "config.json" in files:
+                    _drop_superseded(files, target)
     main = target / files[0]
     return main if not include and gguf_models(files) else target
 
@@ -96,6 +98,13 @@ def _publish(files: list[str], staging: Path, target: Path) -> None:
             (target / file).parent.mkdir(parents=True, exist_ok=True)
             (staging / file).replace(target / file)
     shutil.rmtree(staging, ignore_errors=True)
+
+
+def _drop_superseded(files: list[str], target: Path) -> None:
+    """Another revision's shards or template would be read in place of the new ones."""
+    for file in _matching([path.name for path in target.iterdir()], _CHECKPOINT_FILES):
+        if file not in files:
+            (target / file).unlink()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The models on this machine: in ./models, in the Hugging Face cache, and in our own store.
+"""The models on this machine: in ./models, in our own store, and in the Hugging Face cache.
 
 The store holds plain copies of repositories' files under <owner>/<name>, so it has no format of
 its own. Nothing here touches the network.
@@ -95,8 +95,10 @@ def staging(repo: str) -> Path:
 
 
 def _repositories() -> Iterator[tuple[str, Path]]:
-    """In the order of search."""
+    """In the order of search. The store is ahead of the Hugging Face cache, or a model fetched
+    again to repair or update it would stay hidden behind the old copy."""
     yield from _owner_folders(Path("models"))
+    yield from _owner_folders(store())
     for cached in sorted(_hub_cache().glob("models--*--*")):
         snapshots = sorted(cached.glob("snapshots/*"), key=lambda s: -s.lstat().st_mtime)
         if (main := cached / "refs/main").is_file():
@@ -104,7 +106,6 @@ def _repositories() -> Iterator[tuple[str, Path]]:
             snapshots.sort(key=lambda snapshot: snapshot.name != commit)
         repo = cached.name.removeprefix("models--").replace("--", "/", 1)
         yield from ((repo, snapshot) for snapshot in snapshots)
-    yield from _owner_folders(store())
 
 
 def _owner_folders(root: Path) -> Iterator[tuple[str, Path]]:

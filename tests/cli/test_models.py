@@ -75,6 +75,15 @@ def test_force_repairs_a_damaged_copy_in_the_hugging_face_cache(hub, mlxcel, tmp
     mlxcel(*generate)
 
 
+def test_a_new_revision_leaves_nothing_of_the_old(hub, mlxcel, tmp_path):
+    (template := hub.root / "acme/tiny/chat_template.jinja").write_text("old")
+    mlxcel("pull", "acme/tiny")
+    assert (tmp_path / "cache/models/acme/tiny" / template.name).exists()
+    template.unlink()
+    mlxcel("pull", "acme/tiny", "--revision", "main")
+    assert not (tmp_path / "cache/models/acme/tiny" / template.name).exists()
+
+
 @pytest.mark.parametrize("place", [f"hf/models--acme--tiny/snapshots/{COMMIT}", "models/acme/tiny"])
 def test_pitfall_30_a_model_on_disk_loads_with_no_copy_and_no_network(hub, mlxcel, tmp_path, place):
     shutil.copytree(hub.root / "acme/tiny", tmp_path / place)

@@ -99,7 +99,9 @@ def test_pitfall_4_no_piece_of_a_character_or_stop_string_is_streamed(inside):
     script(inside.model, [*"好🦙 S 停止 more".encode(), END])
     choices = [
         c.choices[0]
-        for c in chat(inside, stop=[" 停止", "SO"], max_tokens=50, stream=True, logprobs=True)
+        for c in chat(
+            inside, model="tiny", stop=[" 停止", "SO"], max_tokens=50, stream=True, logprobs=True
+        )
     ]
     assert [c.delta.content for c in choices if c.delta.content] == ["好", "🦙", " ", "S"]
     assert (

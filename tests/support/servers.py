@@ -41,19 +41,23 @@ def server_process(*command, cwd=None, **environment):
         try:
             log = ""
             while not (match := re.search(r"listening on (\S+)\n", log)):
-                assert (line := process.stderr.readline()), log
+                line = process.stderr.readline()
+                assert line, log
                 log += line
             yield Served(match[1], process)
         finally:
             process.terminate()
-        assert "Traceback" not in (log := process.stderr.read()), log
+        log = process.stderr.read()
+        assert "Traceback" not in log, log
 
 
 @contextmanager
 def server_thread(model=None, **options):
     settings = Settings(model=model and str(model), **options)
     models = Models(settings)
-    server = uvicorn.Server(uvicorn.Config(create_app(settings, models), log_config=None))
+    server = uvicorn.Server(
+        uvicorn.Config(create_app(settings, models), log_config=None, lifespan="off")
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
