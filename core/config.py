@@ -11,7 +11,7 @@ from mlxcel.core.errors import CheckpointError, Unsupported
 
 T = TypeVar("T")
 
-REFETCH = "download the model again (`mlxcel pull --force`)"
+REFETCH = "download the model again (`mlxcel pull --force OWNER/NAME`)"
 
 _KINDS = {
     bool: "true or false",

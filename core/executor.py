@@ -2,8 +2,11 @@
 
 import atexit
 import logging
+import os
 import threading
 from typing import Protocol
+
+from mlxcel.core.errors import EngineFailed
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +24,18 @@ class Executor:
         self._ready: dict[Job, None] = {}  # a queue with no repeats
         self._changed = threading.Condition()
         self._stopping = False
+        self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, name=f"mlxcel-{device}", daemon=True)
         self._thread.start()
         atexit.register(self._stop)  # the interpreter must not end in the middle of a native call
+
+    def check_process(self) -> None:
+        """A forked child has none of our threads, and would wait for them forever."""
+        if os.getpid() != self._process:
+            raise EngineFailed(
+                "this process was forked after a model was loaded; use multiprocessing's spawn "
+                "start method, or threads, or `batch`"
+            )
 
     def wake(self, job: Job) -> None:
         """Advance the job until it has nothing more to do."""
@@ -65,4 +77,5 @@ def executor_for(device: str) -> Executor:
     with _executors_lock:
         if device not in _executors:
             _executors[device] = Executor(device)
+        _executors[device].check_process()
         return _executors[device]

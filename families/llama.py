@@ -33,7 +33,9 @@ class LlamaConfig:
         config.require("hidden_act", *_ACTIVATIONS)
         config.require("num_local_experts", 0)
         config.require("rope_interleaved", False)
-        config.require("sliding_window", 0)
+        context_length = config.count("max_position_embeddings", 2048)
+        if config.get("sliding_window", int, 0) < context_length:  # a wider one hides nothing
+            config.require("sliding_window", 0)
         width, heads = config.count("hidden_size"), config.count("num_attention_heads")
         kv_heads = config.count("num_key_value_heads", heads)
         head_dim = config.count("head_dim", width // heads)
@@ -49,7 +51,7 @@ class LlamaConfig:
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
-            context_length=config.count("max_position_embeddings", 2048),
+            context_length=context_length,
             eps=config.positive("rms_norm_eps", 1e-6),
             act=_ACTIVATIONS[config.get("hidden_act", str, "silu")],
             tied=config.get("tie_word_embeddings", bool, False),
@@ -97,6 +99,7 @@ def build(checkpoint: Checkpoint, packer: Packer) -> Transformer:
 
     layers = [layer(f"model.layers.{index}.") for index in range(c.layers)]
     embeddings = linear("model.", c.width, embed_tokens=c.vocab_size)
+    tied = c.tied and "lm_head.weight" not in checkpoint.weights  # a stored head always counts
     model = Transformer(
         vocab_size=c.vocab_size,
         width=c.width,
@@ -104,7 +107,7 @@ def build(checkpoint: Checkpoint, packer: Packer) -> Transformer:
         embeddings=embeddings,
         layers=layers,
         norm=norm("model.norm"),
-        head=embeddings if c.tied else linear("", c.width, lm_head=c.vocab_size),
+        head=embeddings if tied else linear("", c.width, lm_head=c.vocab_size),
     )
-    checkpoint.refuse_leftovers(["rotary_emb.inv_freq", "lm_head.weight"])
+    checkpoint.refuse_leftovers(["rotary_emb.inv_freq"])
     return model

@@ -25,6 +25,8 @@ class TextFormat:
     """Every token that any of the checkpoint's files says ends a turn."""
     sampling: Config
     """Its makers' defaults, spelled as in generation_config.json."""
+    chat_start: int | None = None
+    """A token that begins each chat even if the template leaves it out, as GGUF files expect."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,16 +2,17 @@
 
 from pathlib import Path
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from mlxcel.core.checkpoint.base import TextFormat
 from mlxcel.core.config import REFETCH, Config, read_bytes
-from mlxcel.core.errors import CheckpointError
+from mlxcel.core.errors import CheckpointError, Unsupported
 
 
 def folder_text_format(folder: Path, config: Config) -> TextFormat:
     tokenizer = _tokenizer(folder / "tokenizer.json")
     settings = Config.read(folder / "tokenizer_config.json", optional=True)
+    _add_listed_tokens(tokenizer, settings.section("added_tokens_decoder"))
     generation = Config.read(folder / "generation_config.json", optional=True)
 
     special = _special_tokens(Config.read(folder / "special_tokens_map.json", optional=True))
@@ -37,6 +38,11 @@ def _text(path: Path) -> str:
 
 
 def _tokenizer(path: Path) -> Tokenizer:
+    if not path.exists() and path.with_suffix(".model").exists():
+        raise Unsupported(
+            f"{path.parent} has tokenizer.model but no tokenizer.json; use a GGUF version of the "
+            "model, or save its tokenizer again with transformers"
+        )
     text = _text(path)
     try:
         tokenizer: Tokenizer = Tokenizer.from_str(text)
@@ -46,6 +52,22 @@ def _tokenizer(path: Path) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def _add_listed_tokens(tokenizer: Tokenizer, listed: Config) -> None:
+    """A fine-tune may record its new tokens in tokenizer_config.json alone."""
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    for key in sorted(listed.values, key=lambda key: (len(key), key)):
+        entry = listed.section(key)
+        if (content := entry.get("content", str)) in known:
+            continue
+        flags = ("special", "normalized", "lstrip", "rstrip", "single_word")
+        tokenizer.add_tokens([AddedToken(content, **{f: entry.get(f, bool, False) for f in flags})])
+        if str(found := tokenizer.token_to_id(content)) != key:
+            raise CheckpointError(
+                f"{listed.source} gives {content!r} the id {key}, but tokenizer.json makes it "
+                f"{found}; correct one of them, or {REFETCH}"
+            )
 
 
 def _special_tokens(settings: Config) -> dict[str, str]:

@@ -47,6 +47,7 @@ def open_gguf(path: Path) -> Checkpoint:
         weights |= read_gguf(other)[1]
 
     architecture = metadata.get("general.architecture", str)
+    metadata.require(f"{architecture}.attention.causal", True)
     config = dict(metadata.values) | _respelled(metadata, architecture, _MODEL_KEYS)
     config["rope_scaling"] = _rope_scaling(metadata, architecture)
     config["tie_word_embeddings"] = "output.weight" not in weights

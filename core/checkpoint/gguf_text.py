@@ -15,7 +15,7 @@ from tokenizers import (
 
 from mlxcel.core.checkpoint.base import TextFormat
 from mlxcel.core.config import REFETCH, Config
-from mlxcel.core.errors import CheckpointError, MlxcelError
+from mlxcel.core.errors import CheckpointError, MlxcelError, Unsupported
 
 _KEY = "tokenizer.ggml."
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
@@ -43,8 +43,16 @@ _WORD_PATTERNS = {
 # These look a whole word up before they try merges, and start a text with BOS unless told not to.
 _WHOLE_WORDS = (*_LLAMA3_NAMES, "tekken")
 
-# Converters often record only one end token. These end a turn wherever they are control tokens.
-_TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|end_of_text|>")
+# Converters often record only one end token, and sometimes type the others as ordinary text.
+_TURN_ENDS = (
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+)
 
 _SAMPLING_KEYS = {
     "temp": "temperature",
@@ -76,8 +84,11 @@ def _text_format(metadata: Config) -> TextFormat:
     metadata.require(_KEY + "model", "gpt2", "llama")
     byte_level = metadata.get(_KEY + "model", str) == "gpt2"
     pieces = metadata.get(_KEY + "tokens", list)
-    kinds = metadata.get(_KEY + "token_type", list, [_NORMAL] * len(pieces))
+    kinds = list(metadata.get(_KEY + "token_type", list, [_NORMAL] * len(pieces)))
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    turn_ends = {vocabulary[piece] for piece in _TURN_ENDS if piece in vocabulary}
+    for end in turn_ends:
+        kinds[end] = _CONTROL
 
     def token_id(role: str) -> int | None:
         index = metadata.get(f"{_KEY}{role}_token_id", int, -1)
@@ -101,14 +112,13 @@ def _text_format(metadata: Config) -> TextFormat:
     )
 
     usually_starts = not byte_level or metadata.get(_KEY + "pre", str, "") in _WHOLE_WORDS
-    start = token_id("bos")
-    if start is not None and metadata.get(_KEY + "add_bos_token", bool, usually_starts):
+    start = token_id("bos") if metadata.get(_KEY + "add_bos_token", bool, usually_starts) else None
+    if start is not None:
         tokenizer.post_processor = processors.TemplateProcessing(
             single="BOS $A", special_tokens=[{"id": "BOS", "ids": [start], "tokens": ["BOS"]}]
         )
 
-    ends = {token_id(role) for role in ("eos", "eot", "eom")}
-    ends |= {i for i in map(vocabulary.get, _TURN_ENDS) if i is not None and kinds[i] == _CONTROL}
+    ends = turn_ends | {token_id(role) for role in ("eos", "eot", "eom")}
     sampling = {
         name: metadata.values.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()
     }
@@ -118,13 +128,17 @@ def _text_format(metadata: Config) -> TextFormat:
         special_tokens=special,
         end_tokens=frozenset(end for end in ends if end is not None),
         sampling=Config(metadata.source, sampling),
+        chat_start=start,
     )
 
 
 def _byte_level(metadata: Config, vocabulary: dict[str, int]) -> Tokenizer:
     """GPT-2's scheme: cut into words, spell each in bytes, and merge pairs by rank."""
-    metadata.require(_KEY + "pre", *_WORD_PATTERNS)
-    name = metadata.get(_KEY + "pre", str)
+    if (name := metadata.get(_KEY + "pre", str, "")) not in _WORD_PATTERNS:
+        raise Unsupported(
+            f"{metadata.source}: {_KEY}pre is {name or None!r}, and mlxcel knows "
+            f"{', '.join(_WORD_PATTERNS)}; use the safetensors model, or a newer conversion"
+        )
     merges = [tuple(merge.split(" ", 1)) for merge in metadata.get(_KEY + "merges", list)]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=name in _WHOLE_WORDS))
     steps: list[Any] = [pre_tokenizers.Split(Regex(p), "isolated") for p in _WORD_PATTERNS[name]]

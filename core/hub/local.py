@@ -66,9 +66,12 @@ def removable(name: ModelName) -> list[Path]:
     for repo, folder in _owner_folders(store()):
         if repo.lower() != name.repo.lower():
             continue
-        if name.quant is None:
+        present = _files_in(folder)
+        # A store that was pointed at the wrong place must not cost the user their files.
+        has_weights = any(file.lower().endswith((".safetensors", ".gguf")) for file in present)
+        if name.quant is None and has_weights:
             return [folder]
-        if files := gguf_models(_files_in(folder)).get(name.quant.upper()):
+        if name.quant and (files := gguf_models(present).get(name.quant.upper())):
             return [folder / file for file in files if (folder / file).exists()]
     if (partial := staging(name.repo)).exists():
         return [partial]

@@ -25,7 +25,8 @@ def rotary_from(config: Config, head_dim: int) -> Rotary:
         return _slowed(base, scaling.positive("factor"), [1.0] * len(base))
 
     context = config.count("max_position_embeddings", 2048)
-    trained = scaling.count("original_max_position_embeddings", context)
+    original = "original_max_position_embeddings"
+    trained = config.count(original, scaling.count(original, context))
     if kind == "llama3":
         return _llama3(base, scaling, trained)
     return _yarn(base, theta, scaling, trained, scaling.positive("factor", context / trained))

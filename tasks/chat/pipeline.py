@@ -49,7 +49,7 @@ class ChatPipeline:
     def stream(
         self, prompt: Prompt, *, raw: bool = False, **options: Any
     ) -> Generator[Delta, None, None]:
-        """Leaving the loop early stops the generation."""
+        """Closing or dropping the stream stops the generation."""
         request = self.prepare(prompt, Options(**options), raw=raw)
         return (delta for _, delta in streams.stream(self.engine, [request]))
 

@@ -60,6 +60,7 @@ class ChatPlan:
         )
 
     def load(self) -> ChatPipeline:
+        executor = executor_for(self.backend.device)
         context, pages = self._size_cache()
         text_format = self.checkpoint.text_format()
         encoder = PromptEncoder(self.name, text_format, self._outline.vocab_size, context)
@@ -75,7 +76,7 @@ class ChatPlan:
             vocab_size=model.vocab_size,
             defaults=defaults,
             encoder=encoder,
-            engine=Engine(runner, encoder.tokenizer, executor_for(self.backend.device)),
+            engine=Engine(runner, encoder.tokenizer, executor),
         )
 
     def _size_cache(self) -> tuple[int, int]:
@@ -103,8 +104,9 @@ class ChatPlan:
                 f"{self.name} needs {format_size(least.total_bytes)} of memory "
                 f"({format_size(least.weights_bytes)} of weights, "
                 f"{format_size(least.kv_bytes_total)} of KV cache), but "
-                f"{format_size(least.budget_bytes)} is available; use --quantization int4, a "
-                "smaller --ctx-size or a smaller model, or try anyway with --force"
+                f"{format_size(least.budget_bytes)} is available; lower "
+                f"{'--kv-cache-budget' if budget else '--ctx-size'}, choose a smaller model or "
+                "--quantization, or try anyway with --force"
             )
 
         held = pages * self._ops.page_size

@@ -46,7 +46,11 @@ class PromptEncoder:
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
             raise InvalidRequest("prompt must be text, a list of messages or token ids", "prompt")
         if prompt and isinstance(prompt[0], Mapping):
-            return self._checked(self._encode_chat(prompt), "messages")
+            tokens, start = self._encode_chat(prompt), self._format.chat_start
+            missing = [] if start is None or tokens[:1] == [start] else [start]
+            return self._checked(missing + tokens, "messages")
+        if prompt and isinstance(prompt[0], str):
+            raise InvalidRequest("the prompt is a list of strings; use batch for several", "prompt")
         return self._checked(prompt, "prompt")
 
     def check_tokens(self, tokens: Sequence[Any], field: str) -> None:

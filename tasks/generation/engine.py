@@ -25,7 +25,7 @@ class Engine:
         self.runner = runner
         self.scheduler = Scheduler(runner.pages, runner.page_size)
         self.failure: str | None = None
-        """Why the engine died, if it has."""
+        """Why the engine has stopped for good, if it has."""
         self._vocabulary, self._executor = vocabulary, executor
         self._replies: dict[Sequence, Reply] = {}
         self._arrivals: list[Reply] = []
@@ -36,6 +36,7 @@ class Engine:
 
         It is called on the executor's thread, and must not block.
         """
+        self._executor.check_process()
         reply = Reply(request, self._vocabulary, deliver)
         with self._lock:
             if self.failure:
@@ -48,7 +49,18 @@ class Engine:
         """Its pages are freed before the next step. A finished reply is left alone."""
         reply.cancelled = True
 
+    def close(self, reason: str) -> None:
+        """Fail every request, present and future, with this reason."""
+        with self._lock:
+            self.failure = self.failure or reason
+        self._executor.wake(self)
+
     def advance(self) -> bool:
+        if self.failure:
+            for reply in [*self._replies.values(), *self._take_arrivals()]:
+                _report(reply, EngineFailed(self.failure))
+            self._replies.clear()
+            return False
         for reply in self._take_arrivals():
             self._replies[reply.sequence] = reply
             self.scheduler.add(reply.sequence)
@@ -67,11 +79,7 @@ class Engine:
 
     def fail(self, error: BaseException) -> None:
         """A step broke, so the cache cannot be trusted. Nobody is left waiting."""
-        with self._lock:
-            self.failure = f"generation stopped ({error!r}); restart, or load the model again"
-        for reply in [*self._replies.values(), *self._take_arrivals()]:
-            _report(reply, EngineFailed(self.failure))
-        self._replies.clear()
+        self.close(f"generation stopped ({error!r}); restart, or load the model again")
 
     def _take_arrivals(self) -> list[Reply]:
         with self._lock:

@@ -58,6 +58,9 @@ class Options:
         for name, limits in _RANGES.items():
             if (value := getattr(self, name)) is not None:
                 _check(name, value, *limits)
+        for name in ("score_prompt", "ignore_eos", "cache_prompt"):
+            if getattr(self, name) not in (True, False):
+                raise InvalidRequest(f"{name} must be True or False", name)
         if not isinstance(self.logit_bias, Mapping):
             raise InvalidRequest("logit_bias must map token ids to numbers", "logit_bias")
         for bias in self.logit_bias.values():
@@ -80,6 +83,8 @@ class Options:
         values = {name: config.values.get(name) for name in SAMPLING_FIELDS}
         if not config.get("do_sample", bool, True):
             values["temperature"] = 0
+        elif "do_sample" in config and values["temperature"] is None:
+            values["temperature"] = 1.0
         if values["top_k"] == -1:
             values["top_k"] = 0
         try:

@@ -60,7 +60,7 @@ class Reply:
 
     def accept(self, position: int, logits: Floats) -> None:
         """Take the prediction for the token after `position`."""
-        request, options, tokens = self._request, self._request.options, self.sequence.tokens
+        request, tokens = self._request, self.sequence.tokens
         if position + 1 < len(request.prompt):
             self._prompt_logprobs.append(self._logprob(tokens[position + 1], logits))
             return
@@ -70,7 +70,7 @@ class Reply:
         self._first_token = self._first_token or self._last_token
 
         if request.max_tokens:
-            if tokens[-1] in self._vocabulary.end_tokens and not options.ignore_eos:
+            if self._ends_reply(tokens[-1]):
                 self.finish_reason = "stop"
                 return
             self._show(tokens[-1], logits)
@@ -102,6 +102,14 @@ class Reply:
             ),
         )
         self.deliver(Delta(text, logprobs, completion))
+
+    def _ends_reply(self, token: int) -> bool:
+        vocabulary, options = self._vocabulary, self._request.options
+        if token in vocabulary.end_tokens and not options.ignore_eos:
+            return True
+        # A control token never reaches the text, where stop strings are looked for.
+        is_control = token in vocabulary.control_tokens
+        return is_control and vocabulary.piece(token).decode() in options.stop_strings
 
     def _show(self, token: int, logits: Floats) -> None:
         if self._request.options.logprobs is not None:

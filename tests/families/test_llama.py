@@ -160,6 +160,7 @@ def test_quantizing_real_weights_at_load(smol_folder, real_logits, quantization,
     ("change", "error", "words"),
     [
         ({"model_type": "mamba"}, Unsupported, "'mamba'.*mlxcel arch"),
+        ({"sliding_window": 64}, Unsupported, "sliding_window"),
         ({"hidden_act": "relu2"}, Unsupported, "hidden_act"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, Unsupported, "'dynamic'"),
         ({"partial_rotary_factor": 0.5}, Unsupported, "partial_rotary_factor"),
@@ -189,3 +190,21 @@ def test_old_checkpoints_may_carry_rotary_tables(tiny, tiny_copy):
         load(tiny_copy).generate("a", max_tokens=5).tokens
         == tiny.generate("a", max_tokens=5).tokens
     )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"tie_word_embeddings": True},
+        {"sliding_window": 512},
+        {
+            "original_max_position_embeddings": 64,
+            "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0},
+        },
+    ],
+    ids=["tied, but a head is stored", "a window as wide as the context", "trained length on top"],
+)
+def test_unusual_configurations_are_read_as_transformers_reads_them(tiny_copy, change):
+    edit_json(tiny_copy / "config.json", **change)
+    expected = oracle_logits(oracle(tiny_copy), TOKENS)
+    assert error_of(tiny_copy, "reference", expected) < SEEDED_TOLERANCE["reference"]

@@ -1,6 +1,8 @@
 import asyncio
 import gc
 import queue
+import subprocess
+import sys
 import weakref
 from contextlib import aclosing
 
@@ -12,7 +14,7 @@ from mlxcel.core import DoesNotFit, EngineFailed, InvalidRequest, machine
 from mlxcel.tasks import Options, load
 from mlxcel.tasks.generation import streams
 from tests.support import ROOT, wait_until
-from tests.support.checkpoints import END, edit_json, oracle, oracle_logits
+from tests.support.checkpoints import END, START, edit_json, oracle, oracle_logits
 from tests.support.driving import Gate, script
 
 TINY_PAGE_BYTES = 2 * 2 * 2 * 16 * 16 * 2  # layers, K and V, heads, dimensions, tokens, a half
@@ -217,3 +219,30 @@ def test_the_context_shrinks_to_fit_only_when_none_was_asked_for(smol_folder, mo
 def test_bad_load_options(tiny_folder, options, words):
     with pytest.raises(InvalidRequest, match=words):
         load(tiny_folder, **options)
+
+
+def test_do_sample_alone_means_temperature_1(tiny_copy):
+    edit_json(tiny_copy / "generation_config.json", do_sample=True)
+    assert load(tiny_copy).defaults.temperature == 1
+
+
+def test_a_stop_string_may_spell_a_control_token(tiny):
+    script(tiny, [*b"Hi", START, *b"user", END])
+    assert tiny.generate("a").text == "Hiuser"
+    assert tiny.generate("a", stop="<|im_start|>").text == "Hi"
+
+
+def test_a_forked_process_gets_an_error_and_does_not_hang(tiny_folder):
+    program = """
+import os, sys, mlxcel.core, mlxcel.tasks
+model = mlxcel.tasks.load(sys.argv[1])
+if os.fork():
+    sys.exit(os.wait()[1])
+for attempt in (lambda: model.generate("a"), lambda: mlxcel.tasks.load(sys.argv[1])):
+    try:
+        attempt()
+    except mlxcel.core.EngineFailed as error:
+        print(error)
+"""
+    output = subprocess.check_output([sys.executable, "-c", program, tiny_folder], timeout=60)
+    assert output.count(b"spawn") == 2

@@ -172,3 +172,38 @@ def test_a_model_without_a_template_continues_text_and_refuses_messages(tiny_cop
 def test_a_bad_prompt_is_refused(tiny, prompt, words):
     with pytest.raises(InvalidRequest, match=words):
         tiny.generate(prompt)
+
+
+def test_a_gguf_that_asks_for_bos_gets_it_though_its_template_has_none(tiny_folder, tmp_path):
+    def customize(writer):
+        writer.add_add_bos_token(True)
+        writer.add_chat_template("{{ messages[0].content }}")
+
+    model = load(export_gguf(tiny_folder, tmp_path / "m.gguf", customize=customize))
+    assert model.encoder.encode(HELLO) == (START, *b"Hello")
+
+
+@pytest.mark.parametrize("kind", [1, 4], ids=["normal", "user-defined"])
+def test_pitfall_31_a_gguf_end_token_of_the_wrong_type(tiny_folder, tmp_path, kind):
+    kinds = [1] * 256 + [3, 3, kind, 4, 4]
+    path = export_gguf(
+        tiny_folder, tmp_path / "m.gguf", customize=lambda w: w.add_token_types(kinds)
+    )
+    script(model := load(path), [*b"Hi", EOT, *b"more"])
+    assert (model.generate(HELLO).text, model.tokenize("<|eot_id|>")) == ("Hi", [EOT])
+
+
+def test_tokens_listed_only_in_the_tokenizer_config(tiny_copy):
+    edit_json(tiny_copy / "tokenizer.json", added_tokens=[])
+    listed = {"257": {"content": "<|im_end|>"}, "256": {"content": "<|im_start|>", "special": True}}
+    edit_json(tiny_copy / "tokenizer_config.json", added_tokens_decoder=listed)
+    text = "<|im_start|>a<|im_end|>"
+    assert (
+        load(tiny_copy).tokenize(text)
+        == oracle_tokenizer(tiny_copy).encode(text)
+        == [START, 97, END]
+    )
+
+    edit_json(tiny_copy / "tokenizer_config.json", added_tokens_decoder={"260": listed["256"]})
+    with pytest.raises(CheckpointError, match="the id 260"):
+        load(tiny_copy)

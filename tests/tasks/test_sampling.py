@@ -73,6 +73,7 @@ def test_presence_frequency_and_bias_follow_openais_formula():
         {"logit_bias": [1]},
         {"stop": [""]},
         {"stop": 5},
+        {"ignore_eos": "false"},
     ],
 )
 def test_a_bad_setting_is_named(setting):
