@@ -53,13 +53,18 @@ def load_options(context: Context) -> "LoadOptions":
 
 
 def planned_model(context: Context) -> "Plan":
-    """The model of -m or of the argument, fetched and checked but not loaded."""
+    """The named model or the default, fetched and checked but not loaded."""
     from mlxcel.tasks.loading import DEFAULT, plan, resolve
 
+    model, options = named_model(context), load_options(context)
+    return plan(*resolve(DEFAULT if model is None else model, options), options)
+
+
+def named_model(context: Context) -> str | None:
+    """From -m, or from the argument."""
     names = {context.params["name"], context.params["model"]} - {None}
     if len(names) > 1:
         raise InvalidRequest(
             f"{' and '.join(map(repr, sorted(names)))} are both given as the model; name one"
         )
-    options = load_options(context)
-    return plan(*resolve(names.pop() if names else DEFAULT, options), options)
+    return next(iter(names), None)

@@ -1,11 +1,14 @@
 """mlxcel generate, run and chat"""
 
+import fcntl
 import sys
+import termios
 from typing import Annotated
 
 from typer import Context, Option
 
 from mlxcel.cli import flags
+from mlxcel.cli.output import note
 from mlxcel.core import InvalidRequest
 
 RUN_HELP = """Chat with a model. With -p, answer once.
@@ -71,26 +74,39 @@ def generate(
     if raw and system:
         raise InvalidRequest("--system needs the chat template; drop --no-chat-template")
     piped = context.info_name in ("generate", "gen") and not sys.stdin.isatty()
-    if prompt == "-" or (prompt is None and piped):
-        prompt = _read_stdin()
+    if from_stdin := prompt == "-" or (prompt is None and piped):
+        prompt = _read_stdin(raw)
     if prompt == "":
-        raise InvalidRequest("the prompt is empty; give one with -p or on stdin")
+        taken = f" ({name!r} is taken as the model)" if name else ""
+        raise InvalidRequest(f"the prompt is empty{taken}; give one with -p or on stdin")
 
     plan = flags.planned_model(context)
     if estimate_memory:
         inspect.note_estimate(plan.estimate(ctx_size or None))
-    speaker = talk.Speaker(load_planned(plan), options, system, raw)
+    speaker = talk.Speaker(pipeline := load_planned(plan), options, system, raw)
+    if temperature is None and not pipeline.defaults.temperature and (top_k or top_p or min_p):
+        note("--top-k, --top-p and --min-p change nothing at temperature 0; add --temp.")
+    if prompt is not None and not from_stdin and _stdin_has_text():
+        note("Stdin is not read when -p is given. Put all of the prompt in one or the other.")
     if prompt is None:
         speaker.chat()
     else:
         speaker.reply(prompt)
 
 
-def _read_stdin() -> str:
-    """The newline that ends a file, or that `echo` adds, is no part of the prompt."""
+def _stdin_has_text() -> bool:
+    """Asks without reading, since a pipe that we inherited may never end or be meant for us."""
+    try:
+        return not sys.stdin.isatty() and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    except OSError:
+        return False
+
+
+def _read_stdin(raw: bool) -> str:
+    """Blank space at the end is no part of a message. Text to continue loses only one newline."""
     sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)  # type: ignore[union-attr]
     try:
         text: str = sys.stdin.read()
     except UnicodeDecodeError as error:
         raise InvalidRequest(f"stdin is not UTF-8 text ({error}); save it as UTF-8") from None
-    return text.removesuffix("\n")
+    return text.removesuffix("\n") if raw else text.rstrip()

@@ -1,5 +1,6 @@
 """The `mlxcel` and `mlxcel-server` commands."""
 
+import io
 import logging
 import os
 import sys
@@ -67,6 +68,9 @@ def _run(command: typer.Typer, name: str) -> NoReturn:
     # NumPy's matrix library would start a spinning thread on every core, which only the
     # reference back end has a use for. That one asks for its threads when it runs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # it may have been closed
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("mlxcel").setLevel(logging.INFO)
     try:

@@ -12,6 +12,7 @@ from mlxcel.core import InvalidRequest
 
 def serve(
     context: Context,
+    name: flags.ModelArgument = None,
     model: flags.Model = None,
     alias: Annotated[str | None, Option("-a", "--alias", help="The API's name for -m.")] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
@@ -43,6 +44,7 @@ def serve(
     from mlxcel.server import serving
     from mlxcel.server.settings import Settings
 
+    model = flags.named_model(context)
     if alias and model is None:
         raise InvalidRequest("--alias renames the model of -m; give -m too")
     keys = _items([os.environ.get("LLAMA_API_KEY", "")])

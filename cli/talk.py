@@ -48,7 +48,10 @@ class Speaker:
         interactive = sys.stdin.isatty()
         if interactive:
             with suppress(ImportError):
-                import readline  # noqa: F401 (importing it gives input() editing and history)
+                import readline  # importing it gives input() editing and history
+
+                if "libedit" not in (readline.__doc__ or ""):
+                    readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one turn
             note(f"{self._model.name} on {self._model.backend}")
             note(_HELP)
         while True:
@@ -73,7 +76,7 @@ class Speaker:
         if line.lower() == "/clear":
             self._conversation.clear()
             note("The conversation is cleared.")
-        elif re.fullmatch(r"/[\w?]*", line):
+        elif re.match(r"/[\w?]*(\s|$)", line):
             note(_HELP if line in ("/?", "/help") else f"There is no command {line}. {_HELP}")
         elif line:
             self.reply(line)

@@ -40,13 +40,20 @@ class Models:
         return model
 
     def failure(self) -> str | None:
-        chats = (model for model in self.pool.loaded() if isinstance(model, ChatPipeline))
-        return next((f"{m.name}: {m.engine.failure}" for m in chats if m.engine.failure), None)
+        failed = (model for model in self._chats() if model.engine.failure)
+        return next((f"{model.name}: {model.engine.failure}" for model in failed), None)
+
+    def close(self) -> None:
+        for model in self._chats():
+            model.engine.close("the server is shutting down; try again when it is back")
 
     def available(self) -> dict[str, int]:
         """Each name that a request may use, with the time when its model arrived."""
         served = {self._served[0]: self._started} if self._served else {}
         return served | {str(model.name): model.modified for model in local.list_models()}
+
+    def _chats(self) -> list[ChatPipeline]:
+        return [model for model in self.pool.loaded() if isinstance(model, ChatPipeline)]
 
     def _find(self, wanted: str | None) -> tuple[str, Path]:
         if self._served and wanted == self._served[0]:
@@ -54,7 +61,8 @@ class Models:
         if not wanted or wanted == DEFAULT:
             return self._served or resolve(DEFAULT, self._settings.load)
         if (name := ModelName.parse(wanted)) and (path := local.find(name)):
-            return str(name), path
+            listed = (model.name for model in local.list_models() if model.path == path)
+            return str(next(listed, name)), path
         if self._served:
             return self._served
         raise ModelNotFound(

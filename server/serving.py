@@ -15,24 +15,24 @@ from mlxcel.server.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_SHUTDOWN_SECONDS = 5
+_GRACE_SECONDS = 5
 
 
 def serve(settings: Settings) -> None:
     with _bind(settings.host, settings.port) as listener:  # first, so that a taken port fails fast
-        app = create_app(settings, Models(settings))
+        models = Models(settings)
         if not settings.api_keys and not is_loopback(settings.host):
             log.warning("anyone who can reach %s may use this server; see --api-key", settings.host)
         config = uvicorn.Config(
-            app,
+            create_app(settings, models),
             lifespan="off",
             log_config=None,
             access_log=False,
             date_header=False,
             server_header=False,
-            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+            timeout_graceful_shutdown=3 * _GRACE_SECONDS,
         )
-        _QuietServer(config).run([listener])
+        _Server(config, models).run([listener])
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -44,6 +44,7 @@ def _bind(host: str, port: int) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+        listener.listen()
     except (OSError, UnicodeError) as error:
         raise MlxcelError(
             f"cannot listen on {host}:{port} ({error}); choose another --port or --host"
@@ -51,20 +52,32 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-class _QuietServer(uvicorn.Server):
-    """Uvicorn wakes ten times a second to look for a signal. This waits for one instead."""
+class _Server(uvicorn.Server):
+    """Waits for a signal, where uvicorn would wake ten times a second to look for one.
 
-    _signalled: tuple[asyncio.AbstractEventLoop, asyncio.Event] | None = None
+    Running requests then get a moment to finish. After that, or at a second signal, they are
+    failed through their engines, so that each client gets an error in its own protocol.
+    """
+
+    def __init__(self, config: uvicorn.Config, models: Models) -> None:
+        super().__init__(config)
+        self._models = models
+        self._signalled = asyncio.Event()
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def main_loop(self) -> None:
         host, port = self.servers[0].sockets[0].getsockname()[:2]
         log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-        self._signalled = asyncio.get_running_loop(), asyncio.Event()
+        self._loop = asyncio.get_running_loop()
         if not await self.on_tick(0):
-            await self._signalled[1].wait()
+            await self._signalled.wait()
+        if self.server_state.tasks:
+            log.info("stopping within %d s; Ctrl-C again to stop now", _GRACE_SECONDS)
+        self._loop.call_later(_GRACE_SECONDS, self._models.close)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        super().handle_exit(sig, frame)
-        if self._signalled:
-            loop, event = self._signalled
-            loop.call_soon_threadsafe(event.set)
+        again = self.should_exit
+        if not again:
+            super().handle_exit(sig, frame)
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._models.close if again else self._signalled.set)

@@ -30,7 +30,7 @@ def test_stdout_holds_the_text_that_transformers_generates(mlxcel, smol_folder, 
     assert re.search(STATS, done.stderr)
 
 
-@pytest.mark.parametrize("stdin", ["é\nb", "é\nb\n", "\ufeffé\r\nb\r\n"])
+@pytest.mark.parametrize("stdin", ["é\nb", "é\nb \n\n", "\ufeffé\r\nb\r\n"])
 def test_a_prompt_on_stdin_however_it_was_saved(mlxcel, tiny, tiny_folder, stdin):
     done = mlxcel("generate", "-m", tiny_folder, "-n", "30", stdin=stdin.encode())
     assert done.stdout == tiny.generate("é\nb", max_tokens=30).text
@@ -60,7 +60,7 @@ def test_a_chat_in_a_terminal(smol_folder):
     assert chat.match[1] == "0"
 
     say("Write a very long story about it.")
-    chat.expect(r"about it\.\s+\w+ \w+ \w+")
+    chat.expect(r"about it\.\r\n.*\w+ \w+ \w+")
     chat.sendintr()
     say("/clear")
     assert not re.search(STATS, chat.before)
@@ -69,10 +69,13 @@ def test_a_chat_in_a_terminal(smol_folder):
     say("What is the capital of France?")
     chat.expect(STATS)
     assert chat.match[1] == "32"
-    say("/nonsense")
+    say("/clear everything")
     chat.expect("There is no command")
+    say("\x1b[200~A pasted line.\nAnd another.\x1b[201~")
+    chat.expect(STATS)
     say("/bye")
     chat.expect(pexpect.EOF)
+    assert not re.search(STATS, chat.before)
     assert chat.wait() == 0
 
 
@@ -174,3 +177,18 @@ def test_bench(mlxcel, tiny_folder):
         row = report[work]
         assert row["tokens"] == tokens
         assert 0 < row["slowest"] <= row["tokens_per_second"] <= row["fastest"]
+
+
+def test_input_and_flags_that_go_unused_are_pointed_out(mlxcel, tiny_folder):
+    command = "generate", "-m", tiny_folder, "-p", "a", "-n", "1"
+    assert "Stdin is not read" in mlxcel(*command, stdin=b"more").stderr
+    assert "add --temp" in mlxcel(*command, "--top-p", "0.5").stderr
+    assert len(mlxcel(*command).stderr.strip().splitlines()) == 1
+
+
+def test_output_is_utf_8_in_any_locale(mlxcel, tiny, tiny_folder, monkeypatch):
+    expected = tiny.generate("a", max_tokens=200, temperature=2, seed=0).text
+    assert not expected.isascii()
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    flags = "-n", "200", "--temp", "2", "--seed", "0"
+    assert mlxcel("generate", "-m", tiny_folder, "-p", "a", *flags).stdout == expected

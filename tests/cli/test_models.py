@@ -127,3 +127,10 @@ def test_quantizations_are_told_apart_by_file_name():
     files += ["Qwen2-Q6_K.gguf", "Qwen2-UD-Q6_K.gguf", "plain.gguf", "README.md"]
     expected = {"Q4_K_M", "Q4_K", "IQ4_NL", "BF16", "QWEN2-Q6_K", "QWEN2-UD-Q6_K", "PLAIN"}
     assert set(gguf_models(files)) == expected
+
+
+def test_rm_spares_a_folder_that_is_not_a_model(mlxcel, tmp_path):
+    (tmp_path / "src/app").mkdir(parents=True)
+    (work := tmp_path / "src/app/config.json").write_text("{}")
+    mlxcel("rm", "-y", "src/app", "--models-dir", tmp_path, status=1)
+    assert work.exists()

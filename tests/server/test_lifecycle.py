@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -11,10 +12,10 @@ import openai
 import pytest
 
 from mlxcel.core import machine, registry
-from tests.support import wait_until
+from tests.support import MLXCEL, SMOL, wait_until
 from tests.support.checkpoints import edit_json
 from tests.support.driving import Gate, script
-from tests.support.servers import server_thread
+from tests.support.servers import server_process, server_thread
 
 
 def post_without_waiting(served, **body):
@@ -96,7 +97,7 @@ def test_any_model_on_disk_answers_by_name(store, monkeypatch):
     monkeypatch.setitem(tasks, "chat", replace(tasks["chat"], default_model="acme/two"))
     with server_thread() as served:
         assert {"acme/one", "acme/two"} <= {model.id for model in served.sdk().models.list()}
-        answered = [ask(served, name).json()["model"] for name in ("acme/one", None, "default")]
+        answered = [ask(served, name).json()["model"] for name in ("ACME/one", None, "default")]
         assert answered == ["acme/one", "acme/two", "acme/two"]
         for name in ("acme/absent", str(store / "acme/one"), "acme/../acme/one", "\ud800"):
             body = json.dumps({"model": name, "prompt": "a"})
@@ -141,3 +142,18 @@ def test_a_models_text_cannot_forge_events(inside):
         model="", prompt="a", max_tokens=len(text.encode()), stream=True
     )
     assert "".join(chunk.choices[0].text for chunk in stream) == text
+
+
+@pytest.mark.parametrize("signals", [[signal.SIGTERM], [signal.SIGINT, signal.SIGINT]])
+def test_a_busy_server_tells_its_clients_when_it_stops(smol_folder, signals):
+    with server_process(MLXCEL, "serve", SMOL, "--port", "0") as served:
+        endless = {"model": SMOL, "prompt": "a", "n": 16, "extra_body": {"ignore_eos": True}}
+        stream = served.sdk().completions.create(stream=True, **endless)
+        next(stream)
+        served.process.send_signal(signals[0])
+        assert "stopping" in served.process.stderr.readline()
+        for again in signals[1:]:
+            served.process.send_signal(again)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        served.process.wait(timeout=30)

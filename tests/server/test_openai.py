@@ -221,6 +221,8 @@ def user(content):
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logit_bias": {"49152": 1}}, "logit_bias"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"bad_words": ["Paris"]}, "bad_words"),
+        ({"echo": True}, "echo"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
     ],
 )
