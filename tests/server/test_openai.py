@@ -270,7 +270,7 @@ def test_an_unknown_route_answers_in_the_same_shape(real):
 
 def test_an_idle_server_uses_no_cpu(real):
     chat(real)
-    time.sleep(0.5)
+    time.sleep(6)  # earlier clients' connections are kept alive for 5 seconds
     process = psutil.Process(real.process.pid)
     before = process.cpu_times(), process.num_ctx_switches()
     time.sleep(1.5)
