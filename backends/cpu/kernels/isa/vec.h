@@ -26,7 +26,6 @@ using I32 = int32_t __attribute__((vector_size(32)));
 using U32 = uint32_t __attribute__((vector_size(32)));
 using I16 = int16_t __attribute__((vector_size(32)));
 using U16 = uint16_t __attribute__((vector_size(32)));
-using I8 = int8_t __attribute__((vector_size(32)));
 
 template <class V>
 INLINE V load(const void* from) {
