@@ -18,3 +18,15 @@ def mlxcel_families(register: Callable[[Family], None]) -> None:
             verified_on="real weights (SmolLM2); rotary scalings on seeded checkpoints",
         )
     )
+    for name in ("qwen2", "qwen3"):
+        register(
+            Family(
+                name=name,
+                display_name=name.capitalize(),
+                task="chat",
+                build=deferred(f"mlxcel.families.qwen:build_{name}"),
+                model_types=(name,),
+                gguf_architectures=(name,),
+                verified_on="seeded checkpoints",
+            )
+        )

@@ -25,12 +25,17 @@ class Attention:
     heads: int
     cache: PagedKV
     rotary: Rotary
+    head_norms: Sequence[Norm] = ()
+    """For each query head and for each key head, or none."""
 
     def __call__(self, ops: Ops, x: Tensor, step: Step, state: State) -> Tensor:
         head_dim = self.cache.head_dim
         q_width, kv_width = self.heads * head_dim, self.cache.heads * head_dim
-        qk, v = ops.split(ops.linear(self.norm(ops, x), self.qkv), q_width + kv_width, kv_width)
-        q, k = ops.split(ops.rope(qk, self.rotary, step), q_width, kv_width)
+        q, k, v = ops.split(ops.linear(self.norm(ops, x), self.qkv), q_width, kv_width, kv_width)
+        if self.head_norms:
+            q_norm, k_norm = self.head_norms
+            q, k = q_norm(ops, q), k_norm(ops, k)
+        q, k = ops.rope(q, self.rotary, step), ops.rope(k, self.rotary, step)
         gathered = ops.attend(q, k, v, step, state, scale=head_dim**-0.5)
         return ops.linear(gathered, self.out, add=x)
 

@@ -128,7 +128,7 @@ def test_arch(mlxcel):
     assert re.search(r"llama +chat .*cpu, reference", mlxcel("arch").stdout)
     listing = json.loads(mlxcel("arch", "--json").stdout)
     assert {"mlxcel_version", "runtime_kinds", "output_kinds"} < listing.keys()
-    (llama,) = listing["families"]
+    llama = listing["families"][0]
     assert (llama["id"], llama["model_types"], llama["backends"]["cuda"]) == (
         "llama",
         ["llama"],

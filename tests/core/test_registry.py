@@ -10,6 +10,7 @@ from mlxcel.core.registry import Registry
 from tests.support import MLXCEL
 from tests.support.checkpoints import edit_json
 
+BUILT_IN = ["llama", "qwen2", "qwen3"]
 HEAD = "from mlxcel.core import Backend, Family, deferred, hookimpl\n@hookimpl\n"
 FAMILY = (
     HEAD
@@ -47,7 +48,7 @@ def test_a_broken_plugin_is_named_and_leaves_nothing_behind(registry_with, caplo
     assert list(registry.failures) == ["acme"]
     assert reason in registry.failures["acme"]
     assert "plugin acme" in caplog.text
-    assert (list(registry.families), list(registry.tasks)) == (["llama"], ["chat"])
+    assert (list(registry.families), list(registry.tasks)) == (BUILT_IN, ["chat"])
 
 
 def test_auto_passes_over_a_back_end_that_cannot_run(registry_with):
@@ -75,7 +76,10 @@ def test_an_installed_plugin_adds_a_family_beside_a_broken_one(tmp_path, tiny_co
     }
 
     listed = subprocess.run([MLXCEL, "arch", "--json"], check=True, **options)
-    assert [family["id"] for family in json.loads(listed.stdout)["families"]] == ["alpaca", "llama"]
+    assert [family["id"] for family in json.loads(listed.stdout)["families"]] == [
+        "alpaca",
+        *BUILT_IN,
+    ]
     assert "plugin broken" in listed.stderr
     command = [MLXCEL, "generate", "-m", tiny_copy, "-p", "a", "-n", "3"]
     assert "decode 3 tokens" in subprocess.run(command, check=True, **options).stderr

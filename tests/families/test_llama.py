@@ -22,14 +22,13 @@ from tests.support.checkpoints import (
     oracle_tokenizer,
     save_seeded,
 )
+from tests.support.comparing import SEEDED_TOLERANCE, TOKENS, backends, error_of
 from tests.support.driving import teacher_forced
 from tests.support.gguf_export import export_gguf
 
 # The largest error in any logit. The cpu back end keeps its KV cache in half precision.
-SEEDED_TOLERANCE = {"reference": 2e-4, "cpu": 2e-2}
 REAL_TOLERANCE = {"reference": 2e-3, "cpu": 0.15}
 
-TOKENS = np.random.default_rng(0).integers(0, 256, 200).tolist()
 ORIGINAL = {"factor": 8.0, "original_max_position_embeddings": 64}
 SCALINGS = {
     "linear": {"type": "linear", "factor": 4.0},
@@ -39,12 +38,6 @@ SCALINGS = {
     | {"mscale": 1.5, "mscale_all_dim": 0.5}
     | ORIGINAL,
 }
-
-backends = pytest.mark.parametrize("backend", ["reference", "cpu"])
-
-
-def error_of(path, backend, expected):
-    return np.abs(teacher_forced(load(path, backend=backend), TOKENS, 150, 64) - expected).max()
 
 
 def scaled_copy(folder, scaling):

@@ -1,10 +1,10 @@
-"""Small llama checkpoints with seeded weights, written by transformers."""
+"""Small checkpoints with seeded weights, written by transformers."""
 
 import json
 
 import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 START, END, EOT, THINK, UNTHINK = range(256, 261)
 TEMPLATE = (
@@ -13,7 +13,7 @@ TEMPLATE = (
 )
 
 
-def save_seeded(folder, dtype=torch.float32, shard_size="1GB", **settings):
+def save_seeded(folder, dtype=torch.float32, shard_size="1GB", model_type="llama", **settings):
     """Weights are large enough that attention is sharp and every norm and bias matters."""
     config = {
         "vocab_size": 261,
@@ -28,7 +28,7 @@ def save_seeded(folder, dtype=torch.float32, shard_size="1GB", **settings):
         "eos_token_id": END,
     }
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**config | settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **config | settings))
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.ndim == 2:
@@ -60,7 +60,7 @@ def edit_json(path, **changes):
 
 
 def oracle(folder, **options):
-    model, report = LlamaForCausalLM.from_pretrained(
+    model, report = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True, **options
     )
     assert not report["missing_keys"]

@@ -1,4 +1,4 @@
-"""Writes a llama checkpoint as GGUF with the gguf package, laid out as llama.cpp expects it."""
+"""Writes a dense decoder as GGUF with the gguf package, laid out as llama.cpp expects it."""
 
 import json
 
@@ -11,7 +11,8 @@ def export_gguf(folder, target, kind="F16", *, split_tensors=0, customize=None, 
     config = json.loads((folder / "config.json").read_text())
     heads = config["num_attention_heads"]
     head_dim = config.get("head_dim") or config["hidden_size"] // heads
-    writer = gguf.GGUFWriter(target, "llama", split_max_tensors=split_tensors)
+    architecture = config["model_type"]
+    writer = gguf.GGUFWriter(target, architecture, split_max_tensors=split_tensors)
     for key, value in {
         "block_count": config["num_hidden_layers"],
         "context_length": config["max_position_embeddings"],
@@ -23,17 +24,18 @@ def export_gguf(folder, target, kind="F16", *, split_tensors=0, customize=None, 
         "attention.value_length": head_dim,
         "rope.dimension_count": head_dim,
     }.items():
-        writer.add_uint32(f"llama.{key}", value)
+        writer.add_uint32(f"{architecture}.{key}", value)
     writer.add_rope_freq_base(config.get("rope_theta") or config["rope_parameters"]["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     _add_vocabulary(writer, folder, config)
     if customize:
         customize(writer)
 
-    names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.TensorNameMap(gguf.MODEL_ARCH[architecture.upper()], config["num_hidden_layers"])
     for name, tensor in load_file(folder / "model.safetensors").items():
         values = tensor.float().numpy()
-        if ".q_proj." in name or ".k_proj." in name:  # rotary partners become neighbours
+        if architecture == "llama" and (".q_proj." in name or ".k_proj." in name):
+            # Rotary partners become neighbours.
             halves = values.reshape(-1, 2, head_dim // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
         stored = gguf.GGMLQuantizationType[kind if values.ndim == 2 else "F32"]
