@@ -7,6 +7,7 @@ Origin) or by pointing its own domain at this machine (it then shows a foreign H
 import hmac
 import ipaddress
 import socket
+from abc import ABC, abstractmethod
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -39,13 +40,13 @@ def is_loopback(host: str) -> bool:
     return ipaddress.ip_address(host).is_loopback if _is_address(host) else host == "localhost"
 
 
-class _Check:
+class _Check(ABC):
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
+    @abstractmethod
     def refusal(self, path: str, headers: Headers) -> HTTPException | None:
-        """Why the request may not pass. This base lets everything through."""
-        return None
+        """Why the request may not pass, or None if it may."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or not (

@@ -61,8 +61,7 @@ class Models:
         if not wanted or wanted == DEFAULT:
             return self._served or resolve(DEFAULT, self._settings.load)
         if (name := ModelName.parse(wanted)) and (path := local.find(name)):
-            listed = (model.name for model in local.list_models() if model.path == path)
-            return str(next(listed, name)), path
+            return str(name), path
         if self._served:
             return self._served
         raise ModelNotFound(
@@ -72,6 +71,8 @@ class Models:
 
     def _load(self, name: str, path: Path) -> Any:
         started = time.perf_counter()
+        if (name, path) != self._served:  # replies use the listed name, however it was asked for
+            name = next((str(m.name) for m in local.list_models() if m.path == path), name)
         planned = plan(name, path, self._settings.load)
         model = load_planned(planned)
         seconds = time.perf_counter() - started

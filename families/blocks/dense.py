@@ -70,7 +70,7 @@ def build_dense(
     if checkpoint.is_gguf:
         checkpoint = with_decoder_names(checkpoint)
 
-    rotary = rotary_from(checkpoint.config, c.head_dim)
+    rotary = rotary_from(checkpoint.config, c.head_dim, c.context_length)
     if divisors := checkpoint.optional("rope_freqs.weight", c.head_dim // 2):  # GGUF's llama3 form
         pairs = zip(rotary.frequencies, divisors.floats().tolist(), strict=True)
         rotary = Rotary(tuple(f / (divisor or 1) for f, divisor in pairs), rotary.scale)

@@ -5,7 +5,7 @@ import math
 from mlxcel.core import Config, Rotary
 
 
-def rotary_from(config: Config, head_dim: int) -> Rotary:
+def rotary_from(config: Config, head_dim: int, context: int) -> Rotary:
     # Older files have rope_theta beside rope_scaling; newer ones put it all in rope_parameters.
     scaling = config.section(
         "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
@@ -24,7 +24,6 @@ def rotary_from(config: Config, head_dim: int) -> Rotary:
     if kind == "linear":
         return _slowed(base, scaling.positive("factor"), [1.0] * len(base))
 
-    context = config.count("max_position_embeddings", 2048)
     original = "original_max_position_embeddings"
     trained = config.count(original, scaling.count(original, context))
     if kind == "llama3":

@@ -46,7 +46,7 @@ class Engine:
         return reply
 
     def cancel(self, reply: Reply) -> None:
-        """Its pages are freed before the next step. A finished reply is left alone."""
+        """Its pages are freed before the next step, and it gets no completion."""
         reply.cancelled = True
 
     def close(self, reason: str) -> None:
@@ -91,25 +91,20 @@ class Engine:
         try:
             for position, row in zip(chunk.outputs, logits, strict=True):
                 reply.accept(position, row)
-        except Exception as error:  # this request's own fault: the others go on
-            self._retire(reply, error)
-        else:
             if reply.finish_reason:
+                kv_bytes = len(reply.sequence.pages) * self.runner.page_bytes
                 self._retire(reply)
+                reply.finish(reply.finish_reason, kv_bytes)
+        except Exception as error:  # this request's own fault: the others go on
+            self._retire(reply)
+            if not isinstance(error, MlxcelError):
+                log.exception("a request failed")
+                error = EngineFailed(f"the request failed: {error!r}")
+            _report(reply, error)
 
-    def _retire(self, reply: Reply, error: Exception | None = None) -> None:
-        kv_bytes = len(reply.sequence.pages) * self.runner.page_bytes
-        self.scheduler.remove(reply.sequence)
-        del self._replies[reply.sequence]
-        if error is None:
-            try:
-                return reply.finish(kv_bytes)
-            except Exception as late_error:
-                error = late_error
-        if not isinstance(error, MlxcelError):
-            log.error("a request failed", exc_info=error)
-            error = EngineFailed(f"the request failed: {error!r}")
-        _report(reply, error)
+    def _retire(self, reply: Reply) -> None:
+        if self._replies.pop(reply.sequence, None):
+            self.scheduler.remove(reply.sequence)
 
 
 def _report(reply: Reply, error: Exception) -> None:

@@ -45,7 +45,7 @@ class Reply:
         self.deliver = deliver
         self.cancelled = False
         self.finish_reason: FinishReason | None = None
-        self.started: float | None = None
+        self.started = 0.0
 
         self._request, self._vocabulary = request, vocabulary
         self._sampler = Sampler(options, prompt)
@@ -79,24 +79,23 @@ class Reply:
         elif len(tokens) - len(request.prompt) >= request.max_tokens:
             self.finish_reason = "length"
 
-    def finish(self, kv_bytes: int) -> None:
+    def finish(self, reason: FinishReason, kv_bytes: int) -> None:
         text = self._text.flush()
         logprobs = () if self._text.stopped else tuple(logprob for _, logprob in self._held)
         prompt_tokens = len(self._request.prompt)
         generated = tuple(self.sequence.tokens[prompt_tokens:])
-        prefilled = self._first_token > 0
         completion = Completion(
             text="".join(self._shown) + text,
             tokens=generated,
-            finish_reason=self.finish_reason or "cancelled",
+            finish_reason=reason,
             logprobs=(*self._logprobs, *logprobs),
             prompt_logprobs=tuple(self._prompt_logprobs),
             stats=Stats(
                 prompt_tokens=prompt_tokens,
                 reused_tokens=self.sequence.reused or 0,
                 generated_tokens=len(generated),
-                first_token_seconds=self._first_token - self._submitted if prefilled else 0.0,
-                prefill_seconds=self._first_token - (self.started or 0) if prefilled else 0.0,
+                first_token_seconds=self._first_token - self._submitted,
+                prefill_seconds=self._first_token - self.started,
                 decode_seconds=self._last_token - self._first_token,
                 kv_bytes=kv_bytes,
             ),
